@@ -1,0 +1,41 @@
+"""What the steps of the pipeline hand to each other."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from registry.manifest import Candidate, EngineNeeds, Signature
+from registry.tensors import Feeds, Run
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class Job:
+    """A recipe with nothing left to infer. The three sets of samples are disjoint."""
+
+    module: torch.nn.Module | Path  # fp32, on the CPU, in eval mode: tensors in signature order -> a flat tuple
+    reference: Run  # the checkpoint itself
+    signature: Signature
+    trace: Feeds
+    typical: Feeds  # where latency is measured
+    calibration: Sequence[Feeds]
+    search: Sequence[Feeds]
+    evaluation: Sequence[Feeds]  # the recipe's own first and in order, then any probes
+    notes: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Built:
+    """One variant's files in their folder, not yet measured."""
+
+    model: Path | None  # the file that ONNX Runtime opens; None where the build failed
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    reason: str = ""  # why the build failed, or what else a reader should know
+    session_config: Mapping[str, str] = field(default_factory=dict)
+    candidates: Sequence[Candidate] = ()
+    needs: EngineNeeds | None = None

@@ -1,0 +1,60 @@
+"""What to export."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from registry.manifest import Rollout, Source, Text, Tolerance
+from registry.tensors import Run
+
+if TYPE_CHECKING:
+    import torch
+
+Inputs = Mapping[str, Any]
+Metric = Callable[[Run], Mapping[str, float] | float]
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What the built-in recipes add to a bundle. Not public."""
+
+    source: Source | None = None
+    rollout: Rollout | None = None  # with one, every sample is the start of a rollout
+    text: Text | None = None
+    evaluation_texts: Sequence[Sequence[str]] = ()  # the rows of each evaluation sample
+    assets: Mapping[str, bytes] = field(default_factory=dict)  # by path in the bundle
+    metric_data: str | None = None
+    notes: Sequence[str] = ()
+    parameters: Mapping[str, object] = field(default_factory=dict)  # logged with the run
+    report: Mapping[str, object] = field(default_factory=dict)  # joins the export's JSON
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A module and a few sample inputs; everything else is inferred unless it is stated.
+
+    module: a torch module, or the path of an ONNX file that stands in for one.
+    samples: tensors or arrays by the argument names of `forward()`. The first has the typical shape.
+    axes: the dynamic axes by input, as in `{"x": {0: "batch", 2: "frames"}}`.
+    ranges: `(min, max)` or `(min, typical, max)` by axis name.
+    outputs: names for the outputs, in order.
+    tolerances: limits by variant name or precision. The fields that are set replace the defaults.
+    metric: scores a `feeds -> outputs` callable on the task, higher being better. A drop fails the variant.
+    calibration, search, evaluation: disjoint samples for those three jobs, in place of a split of `samples`.
+    """
+
+    module: torch.nn.Module | str | Path
+    samples: Sequence[Inputs]
+    _: KW_ONLY
+    axes: Mapping[str, Mapping[int, str]] | None = None
+    ranges: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    outputs: Sequence[str] | None = None
+    tolerances: Mapping[str, Tolerance] = field(default_factory=dict)
+    metric: Metric | None = None
+    calibration: Sequence[Inputs] | None = None
+    search: Sequence[Inputs] | None = None
+    evaluation: Sequence[Inputs] | None = None
+    _extras: Extras = field(default_factory=Extras, repr=False)

@@ -1,0 +1,26 @@
+"""Load what was measured: the serving side of ortship. It never imports torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from registry.errors import RegistryError
+
+if TYPE_CHECKING:
+    from registry.deploy import load
+    from registry.encoder import Encoder
+    from registry.sampler import Sampler
+
+# Imported on first use, so that `ortship --help` is instant and a pulled folder loads without MLflow.
+_HOMES = {
+    "load": "registry.deploy",
+    "Encoder": "registry.encoder",
+    "Sampler": "registry.sampler",
+}
+
+__all__ = ["Encoder", "RegistryError", "Sampler", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'registry' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

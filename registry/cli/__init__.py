@@ -1,0 +1,1 @@
+"""The commands that need no torch. Each module imports what it needs only when its command runs."""

@@ -1,0 +1,61 @@
+"""Evidence and a tolerance give the reasons that a variant fails. No reasons means that it passes."""
+
+from collections.abc import Mapping, Sequence
+
+from registry.manifest import Parity, Precision, Tolerance
+
+DEFAULT_TOLERANCES: Mapping[Precision, Tolerance] = {
+    "fp32": Tolerance(rel_l2_worst=1e-4, rollout_rel_l2=1e-3),
+    "fp16": Tolerance(rel_l2_worst=0.01, cosine_worst=0.9999, rollout_rel_l2=0.02),
+    "int8": Tolerance(
+        rel_l2_worst=0.2, cosine_mean=0.998, cosine_worst=0.985, centered_cosine_mean=0.99, rollout_rel_l2=0.05
+    ),
+}
+
+_CEILINGS = {
+    "max_abs": "largest absolute error",
+    "rel_l2_mean": "mean relative L2",
+    "rel_l2_worst": "worst relative L2",
+}
+_FLOORS = {
+    "cosine_mean": "mean cosine",
+    "cosine_worst": "worst cosine",
+    "centered_cosine_mean": "mean centered cosine",
+    "centered_cosine_worst": "worst centered cosine",
+}
+
+
+def parity_failures(parity: Parity, tolerance: Tolerance) -> list[str]:
+    reasons = []
+    for field, label in (_CEILINGS | _FLOORS).items():
+        value, limit = getattr(parity, field), getattr(tolerance, field)
+        if limit is None:
+            continue
+        if field in _CEILINGS and not value <= limit:
+            reasons.append(f"{label} {value:.3g} is over {limit:g}")
+        elif field in _FLOORS and not value >= limit:
+            reasons.append(f"{label} {value:.5f} is under {limit:g}")
+    return reasons
+
+
+def rollout_failures(by_step: Sequence[Parity], tolerance: Tolerance) -> list[str]:
+    limit = tolerance.rollout_rel_l2
+    if not by_step or limit is None or by_step[-1].rel_l2_worst <= limit:
+        return []
+    return [f"relative L2 {by_step[-1].rel_l2_worst:.3g} after a {len(by_step)}-step rollout is over {limit:g}"]
+
+
+def metric_failures(metrics: Mapping[str, float], baseline: Mapping[str, float], tolerance: Tolerance) -> list[str]:
+    limit = tolerance.metric_drop
+    return [
+        f"{name} fell from {baseline[name]:.5g} to {value:.5g}, by more than {limit:g}"
+        for name, value in metrics.items()
+        if limit is not None and name in baseline and not baseline[name] - value <= limit
+    ]
+
+
+def for_few_samples(tolerance: Tolerance) -> Tolerance:
+    """The limits that every single row has met. Means, and centering on a mean, hold only for the whole set."""
+    return Tolerance(
+        max_abs=tolerance.max_abs, rel_l2_worst=tolerance.rel_l2_worst, cosine_worst=tolerance.cosine_worst
+    )

@@ -1,0 +1,289 @@
+"""The manifest: what a bundle holds and what was measured. Plain data, no I/O.
+
+Users store these documents. Within one format a field may be added with a default, but never renamed, removed or
+given another meaning; readers ignore fields they do not know.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from registry.errors import BundleError
+
+FORMAT = 1
+MANIFEST_NAME = "manifest.json"
+MAX_MANIFEST_BYTES = 4 * 2**20
+CPU = "CPUExecutionProvider"
+
+Status = Literal["passed", "failed", "unverified"]
+Precision = Literal["fp32", "fp16", "int8"]
+
+_PATH_PART = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.+-]{0,127}")
+
+
+def check_bundle_path(path: str) -> str:
+    """Accept only plain relative paths, which mean the same on every operating system."""
+    parts = path.split("/")
+    if len(parts) > 8 or not all(_PATH_PART.fullmatch(part) for part in parts):
+        raise ValueError(f"{path[:200]!r} is not a plain path inside the bundle")
+    return path
+
+
+BundlePath = Annotated[str, AfterValidator(check_bundle_path)]
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True, protected_namespaces=())
+
+    def replace(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+
+class File(Record):
+    path: BundlePath
+    size: int = Field(ge=0)
+    sha256: Sha256
+
+
+class Axis(Record):
+    """The sizes that a dynamic axis was measured over; `opt` is the typical one."""
+
+    min: int
+    opt: int
+    max: int
+
+
+class TensorSpec(Record):
+    name: str
+    dtype: str  # a NumPy name, such as "float32"
+    shape: tuple[int | str, ...]  # a string names a dynamic axis
+
+
+class Signature(Record):
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    axes: dict[str, Axis] = {}  # every dynamic axis of the inputs
+
+
+class Tolerance(Record):
+    """The bar for one variant. Errors are ceilings, cosines are floors, and None is not checked."""
+
+    max_abs: float | None = None
+    rel_l2_mean: float | None = None
+    rel_l2_worst: float | None = None
+    cosine_mean: float | None = None
+    cosine_worst: float | None = None
+    centered_cosine_mean: float | None = None
+    centered_cosine_worst: float | None = None
+    rollout_rel_l2: float | None = None  # the worst final state of a whole rollout
+    metric_drop: float | None = None  # of any task metric, in its own units, against the checkpoint
+
+
+class Parity(Record):
+    """Distance from the checkpoint, over rows; with several outputs, the worst output's figures."""
+
+    max_abs: float
+    rel_l2_mean: float
+    rel_l2_worst: float
+    cosine_mean: float
+    cosine_worst: float
+    centered_cosine_mean: float
+    centered_cosine_worst: float
+
+
+class Latency(Record):
+    shape: str
+    p50_ms: float
+    p95_ms: float
+    runs: int
+
+
+class WorstSample(Record):
+    shape: str
+    output: str
+    rel_l2: float
+    cosine: float
+    text: str | None = None
+
+
+class Host(Record):
+    cpu: str
+    cpu_features: tuple[str, ...] = ()
+    threads: int
+    gpu: str | None = None
+    gpu_architecture: int | None = None  # compute capability: 86 for SM 8.6
+    system: str = ""
+    libraries: dict[str, str] = {}
+
+
+class Evidence(Record):
+    """One variant measured on one provider of one host."""
+
+    provider: str  # an ONNX Runtime provider, or "torch" for the checkpoint
+    status: Status
+    reasons: tuple[str, ...] = ()
+    parity: Parity | None = None  # None where the outputs could not be compared
+    rollout: tuple[Parity, ...] = ()  # of the state after each step
+    latency: Latency | None = None  # at the typical shape
+    latency_by_shape: tuple[Latency, ...] = ()
+    metrics: dict[str, float] = {}  # task metrics; higher is better
+    batch_dependent: bool | None = None  # whether a row's output depends on its batch mates
+    worst: tuple[WorstSample, ...] = ()
+    host: Host
+    measured_at: str
+
+
+class Candidate(Record):
+    """One point of the int8 search, measured on the search samples."""
+
+    name: str
+    parity: Parity | None = None
+    latency_ms: float | None = None
+    size: int | None = None
+    meets_bar: bool = False
+    chosen: bool = False
+    note: str = ""
+
+
+class EngineNeeds(Record):
+    runtime: Literal["tensorrt", "tensorrt-rtx"]
+    version: str
+    architectures: tuple[int, ...] = ()
+    profile: dict[str, Axis] = {}
+    plugins: tuple[str, ...] = ()
+    system: str = ""
+    version_compatible: bool = False
+    hardware_compatible: bool = False
+
+
+class Variant(Record):
+    parent: str | None
+    kind: Literal["checkpoint", "onnx", "engine"]
+    precision: Precision
+    status: Status
+    reason: str = ""  # why it has not passed, or why it is not preferred
+    files: tuple[File, ...] = ()
+    model: BundlePath | None = None  # the file that ONNX Runtime opens
+    tolerance: Tolerance = Tolerance()
+    evidence: tuple[Evidence, ...] = ()
+    settings: dict[str, Any] = {}  # how it was built; for people, never acted on
+    session_config: dict[str, str] = {}  # session settings that it was measured with
+    candidates: tuple[Candidate, ...] = ()
+    needs: EngineNeeds | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    def evidence_on(self, provider: str) -> Evidence | None:
+        """The latest evidence on a provider."""
+        return next((item for item in reversed(self.evidence) if item.provider == provider), None)
+
+
+class Source(Record):
+    """Where the weights came from. `name` is a file name or a hub id, never a local path."""
+
+    kind: Literal["checkpoint", "pretrained", "module", "onnx", "demo"]
+    name: str
+    sha256: Sha256 | None = None
+    step: int | None = None
+    weights: str | None = None  # which entry of the checkpoint, such as "ema"
+    revision: str | None = None
+
+
+class Rollout(Record):
+    """The model is a velocity field: `state += output / steps` at `time = i / steps`."""
+
+    steps: int = Field(ge=1)
+    state: str = "x"
+    time: str = "t"
+    output: str = "v"
+
+
+class Text(Record):
+    """How text becomes the model's inputs. The tokenizer's files are among the bundle's assets."""
+
+    tokenizer: str = "tokenizers"
+    max_length: int = Field(ge=1)
+    pad_id: int = 0
+    pad_left: bool = False
+    lower_case: bool = False
+    prompts: dict[str, str] = {}
+    default_prompt: str | None = None
+    options: dict[str, Any] = {}  # particular to the kind of tokenizer
+
+
+class GoldenFile(Record):
+    file: File
+    shape: str
+    replay: bool = False  # replayed at every load
+    texts: tuple[str, ...] = ()  # one for each row, where the inputs came from text
+
+
+class Manifest(Record):
+    format: int = FORMAT
+    created_at: str
+    created_by: str  # the release of ortship
+    source: Source
+    signature: Signature
+    variants: dict[str, Variant]
+    preference: dict[str, tuple[str, ...]]  # kind of device ("cpu", "gpu", "tensorrt") -> variants, best first
+    golden: tuple[GoldenFile, ...] = ()
+    assets: tuple[File, ...] = ()  # needed beside any variant: the tokenizer and the config
+    rollout: Rollout | None = None
+    text: Text | None = None
+    metric_data: str | None = None  # identifies the data behind the task metrics; equal means comparable
+    notes: tuple[str, ...] = ()
+
+    @property
+    def passed(self) -> bool:
+        return self.variants["onnx"].status == "passed"
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        stored = [file for variant in self.variants.values() for file in variant.files]
+        return (*stored, *(sample.file for sample in self.golden), *self.assets)
+
+    @model_validator(mode="after")
+    def _check_links(self) -> Self:
+        if "onnx" not in self.variants:
+            raise ValueError("it has no onnx variant")
+        for name, variant in self.variants.items():
+            if variant.parent is not None and variant.parent not in self.variants:
+                raise ValueError(f"the parent of {name!r} is missing")
+            if variant.model is not None and variant.model not in {file.path for file in variant.files}:
+                raise ValueError(f"the model of {name!r} is not among its files")
+        if unknown := {name for names in self.preference.values() for name in names} - set(self.variants):
+            raise ValueError(f"it prefers variants that it lacks: {sorted(unknown)}")
+        paths = [file.path.lower() for file in self.files]
+        if len(set(paths)) != len(paths):
+            raise ValueError("it lists a file twice")
+        return self
+
+    def to_bytes(self) -> bytes:
+        return self.model_dump_json(indent=1).encode()
+
+
+def parse_manifest(data: bytes) -> Manifest:
+    if len(data) > MAX_MANIFEST_BYTES:
+        raise BundleError(f"{MANIFEST_NAME} is over the limit of {MAX_MANIFEST_BYTES // 2**20} MiB. Export again.")
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise BundleError(f"{MANIFEST_NAME} is not valid JSON ({error}). Export again.") from None
+    found = document.get("format") if isinstance(document, dict) else None
+    if type(found) is not int or found < 1:
+        raise BundleError(f"{MANIFEST_NAME} has no format number, so this is not an ortship bundle.")
+    if found > FORMAT:
+        raise BundleError(f"The bundle has format {found} and this release reads up to {FORMAT}. Upgrade ortship.")
+    try:
+        return Manifest.model_validate(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(str(part) for part in first["loc"])[:200] or "the top level"
+        raise BundleError(f"{MANIFEST_NAME} is malformed at {place}: {first['msg']}. Export again.") from None

@@ -1,0 +1,11 @@
+"""The currency of every measurement: arrays by name, and callables over them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Feeds = Mapping[str, Array]
+Outputs = dict[str, Array]
+Run = Callable[[Feeds], Outputs]

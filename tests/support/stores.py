@@ -1,0 +1,93 @@
+"""Real MLflow stores for tests."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+import uuid
+
+import pytest
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def use_store(monkeypatch, uri):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    monkeypatch.delenv("MLFLOW_REGISTRY_URI", raising=False)
+    return uri
+
+
+@pytest.fixture
+def name():
+    """A model name that no other test uses."""
+    return f"model-{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture(scope="session")
+def empty_database(tmp_path_factory):
+    """Creating MLflow's tables takes seconds, and copying them does not."""
+    from mlflow.store.db.utils import _initialize_tables
+    from sqlalchemy import create_engine
+
+    path = tmp_path_factory.mktemp("template") / "mlflow.db"
+    _initialize_tables(create_engine(f"sqlite:///{path}"))
+    return path
+
+
+@pytest.fixture
+def store(empty_database, tmp_path, monkeypatch):
+    """An empty SQLite store of this test's own, set in the environment. Artifacts land under tmp_path."""
+    shutil.copy(empty_database, tmp_path / "mlflow.db")
+    monkeypatch.chdir(tmp_path)
+    return use_store(monkeypatch, f"sqlite:///{tmp_path / 'mlflow.db'}")
+
+
+@pytest.fixture(scope="session")
+def shared_server(empty_database, tmp_path_factory):
+    """The URL of one MLflow server for all tests. Its artifacts are proxied, and lie in `server_artifacts`."""
+    home = tmp_path_factory.getbasetemp() / "server"
+    home.mkdir()
+    shutil.copy(empty_database, home / "mlflow.db")
+    port = free_port()
+    command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
+    command += ["--backend-store-uri", f"sqlite:///{home / 'mlflow.db'}", "--artifacts-destination", home / "artifacts"]
+    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with (home / "server.log").open("w") as log:
+        process = subprocess.Popen(command, cwd=home, env=environment, stdout=log, stderr=log, start_new_session=True)
+    try:
+        yield _wait_until_up(f"http://127.0.0.1:{port}", process, home / "server.log")
+    finally:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+@pytest.fixture(scope="session")
+def server_artifacts(shared_server, tmp_path_factory):
+    return tmp_path_factory.getbasetemp() / "server" / "artifacts"
+
+
+@pytest.fixture
+def server(shared_server, tmp_path, monkeypatch):
+    """The shared server, set in the environment. Use the `name` fixture with it."""
+    monkeypatch.chdir(tmp_path)
+    return use_store(monkeypatch, shared_server)
+
+
+def _wait_until_up(url, process, log):
+    deadline = time.monotonic() + 180
+    while time.monotonic() < deadline and process.poll() is None:
+        try:
+            with urllib.request.urlopen(f"{url}/health", timeout=2):
+                return url
+        except OSError:
+            time.sleep(0.2)
+    pytest.fail(f"The MLflow server did not start:\n{log.read_text()}")
