@@ -1,0 +1,54 @@
+"""Read and write ONNX files for every step that rewrites a graph. Needs no torch."""
+
+from pathlib import Path
+
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from registry.errors import InputError
+
+# Protobuf stops at 2 GiB, and long before that a mapped side file needs far less memory than a parsed one.
+SIDE_FILE_BYTES = 512 * 2**20
+_KEPT_INLINE_BYTES = 1024  # shape inference reads small tensors, and cannot read them from a side file
+
+
+def load(path: Path) -> ir.Model:
+    """Weights in a side file are mapped on demand, so that file must outlive the model."""
+    try:
+        model = ir.load(path, format="protobuf")
+    except (DecodeError, ir.serde.SerdeError) as error:
+        raise InputError(f"{path} is not an ONNX model, or is truncated ({error}). Save or copy it again.") from None
+    if not model.graph.outputs:
+        raise InputError(f"{path} is not an ONNX model: it holds no graph. Save or copy it again.")
+    return model
+
+
+def save(model: ir.Model, path: Path) -> None:
+    """Write one self-contained file, with its weights in `<name>.data` only where they are large."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    side_file = path.with_name(f"{path.name}.data")
+    if weight_bytes(model) > SIDE_FILE_BYTES:
+        ir.save(
+            model,
+            path,
+            format="protobuf",
+            external_data=side_file.name,
+            size_threshold_bytes=_KEPT_INLINE_BYTES,
+            alignment=65536,  # lets every operating system map the large tensors
+            convert_attributes=True,
+        )
+    else:
+        ir.save(ir.external_data.load_to_model(model), path, format="protobuf")
+        side_file.unlink(missing_ok=True)
+
+
+def weight_bytes(model: ir.Model) -> int:
+    return sum(tensor.nbytes for tensor in tensors(model) if tensor.dtype != ir.DataType.STRING)
+
+
+def tensors(model: ir.Model) -> list[ir.TensorProtocol]:
+    """Every stored tensor: initializers and constants, subgraphs included."""
+    initializers = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
+    attributes = [attribute for node in model.graph.all_nodes() for attribute in node.attributes.values()]
+    constants = [attribute.value for attribute in attributes if attribute.type == ir.AttributeType.TENSOR]
+    return [tensor for tensor in (*initializers, *constants) if tensor is not None]
