@@ -1,0 +1,1 @@
+"""The int8 variant for CPUs, found by a bounded search, and the symmetric qdq variant for TensorRT."""
