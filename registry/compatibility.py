@@ -1,0 +1,101 @@
+"""Whether one version can take another's place: the same calls must work, and an index must stay searchable."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from registry.manifest import Manifest, Signature, TensorSpec
+
+if TYPE_CHECKING:
+    from registry.model import Model
+
+# Quantized forms of one encoder stay near 0.99; encoders with different weights or pooling fall well below.
+INDEX_COSINE_MEAN = 0.98
+INDEX_COSINE_WORST = 0.9
+INDEX_LENGTH_CHANGE = 0.05
+_MAX_TEXTS = 64
+
+
+def signature_conflicts(old: Signature, new: Signature) -> list[str]:
+    """Why a call that worked on `old` could fail on `new`. Added outputs and wider ranges are fine."""
+    old_inputs, new_inputs, new_outputs = (
+        {spec.name: spec for spec in s} for s in (old.inputs, new.inputs, new.outputs)
+    )
+    reasons = [f"it needs a new input {name!r}" for name in new_inputs if name not in old_inputs]
+    for kind, specs, successors in (("input", old.inputs, new_inputs), ("output", old.outputs, new_outputs)):
+        for was in specs:
+            if (now := successors.get(was.name)) is None:
+                reasons.append(f"{kind} {was.name!r} is gone")
+            elif (was.dtype, len(was.shape)) != (now.dtype, len(now.shape)) or not _sizes_fit(kind, was, now):
+                reasons.append(f"{kind} {was.name!r} changed from {_describe(was)} to {_describe(now)}")
+            elif kind == "input":
+                reasons += _narrowed_axes(old, was, new, now)
+    return list(dict.fromkeys(reasons))
+
+
+def manifest_conflicts(old: Manifest, new: Manifest) -> list[str]:
+    """The signature's conflicts, and what `Encoder` or `Sampler` would miss."""
+    reasons = signature_conflicts(old.signature, new.signature)
+    if old.text and not new.text:
+        reasons.append("it has no tokenizer")
+    if old.rollout and not new.rollout:
+        reasons.append("it describes no rollout")
+    return reasons
+
+
+def index_conflicts(old: Model, new: Model) -> list[str]:
+    """Why vectors from `new` cannot be searched in an index built with `old`. Empty unless both are encoders."""
+    if old.manifest.text is None or new.manifest.text is None:
+        return []
+    from registry.encoder import Encoder
+
+    texts = _golden_texts(old.manifest, new.manifest)
+    if not texts:
+        return ["neither has golden texts to compare their vectors on"]
+    before, after = (Encoder(model).encode(texts).astype(np.float64) for model in (old, new))
+    if before.shape != after.shape:
+        return [f"its vectors have {after.shape[-1]} dimensions, not {before.shape[-1]}"]
+    lengths = [np.maximum(np.linalg.norm(vectors, axis=1), 1e-30) for vectors in (before, after)]
+    cosine = (before * after).sum(axis=1) / (lengths[0] * lengths[1])
+    if not (cosine.mean() >= INDEX_COSINE_MEAN and cosine.min() >= INDEX_COSINE_WORST):
+        return [
+            f"its vectors differ on {len(texts)} golden texts: cosine {cosine.mean():.3f} on average and "
+            f"{cosine.min():.3f} at worst, where one index needs {INDEX_COSINE_MEAN} and {INDEX_COSINE_WORST}"
+        ]
+    if not abs((ratio := float(np.median(lengths[1] / lengths[0]))) - 1) <= INDEX_LENGTH_CHANGE:
+        return [f"its vectors are {ratio:.2f} times as long, which changes dot products and distances"]
+    return []
+
+
+def _golden_texts(*manifests: Manifest) -> list[str]:
+    texts = list(dict.fromkeys(text for manifest in manifests for sample in manifest.golden for text in sample.texts))
+    return texts[:: max(1, -(-len(texts) // _MAX_TEXTS))]
+
+
+def _sizes_fit(kind: str, was: TensorSpec, now: TensorSpec) -> bool:
+    """An input may loosen a fixed size. An output may not: callers rely on it."""
+    return all(
+        before == after or (isinstance(after, str) and (kind == "input" or isinstance(before, str)))
+        for before, after in zip(was.shape, now.shape, strict=True)
+    )
+
+
+def _narrowed_axes(old: Signature, was: TensorSpec, new: Signature, now: TensorSpec) -> Iterator[str]:
+    for before, after in zip(was.shape, now.shape, strict=True):
+        if not isinstance(after, str) or (axis := new.axes.get(after)) is None:
+            continue
+        if isinstance(before, int):
+            low = high = before
+        elif before in old.axes:
+            low, high = old.axes[before].min, old.axes[before].max
+        else:
+            continue
+        if axis.min > low or axis.max < high:
+            yield f"axis {after!r} takes {axis.min} to {axis.max}, no longer {low} to {high}"
+
+
+def _describe(spec: TensorSpec) -> str:
+    return f"{spec.dtype}[{', '.join(map(str, spec.shape))}]"

@@ -1,0 +1,59 @@
+"""Tell an answer from an outage, whichever library carried the call."""
+
+import traceback
+
+from registry.errors import AccessError, InputError, MissingExtraError, NotFoundError, OutageError, RegistryError
+
+_LIBRARIES = {"mlflow", "requests", "urllib3", "boto3", "botocore", "s3transfer", "sqlalchemy", "alembic", "sqlite3"}
+_EXTRAS = {"boto3": "s3", "botocore": "s3", "sqlalchemy": "export,cpu", "alembic": "export,cpu"}
+_NO_CREDENTIALS = {"NoCredentialsError", "PartialCredentialsError"}
+_MAX_DETAIL = 400
+
+
+def is_store_error(error: BaseException) -> bool:
+    if isinstance(error, ModuleNotFoundError):
+        return error.name in _EXTRAS
+    return isinstance(error, ConnectionError | TimeoutError) or type(error).__module__.split(".")[0] in _LIBRARIES
+
+
+def translate(error: BaseException, doing: str, detail: str, where: str) -> RegistryError:
+    """`detail` is the error's text and `where` the store's address, both free of credentials."""
+    if isinstance(error, ModuleNotFoundError):
+        return MissingExtraError(str(error.name), _EXTRAS[str(error.name)])
+    status = _status(error)
+    if "Connection refused" in detail:
+        detail = f"connection refused: {detail[:_MAX_DETAIL].partition(' failed with')[0]}"
+    detail = " ".join(detail.split())[:_MAX_DETAIL].rstrip(".")
+    if status in (401, 403, 407):
+        return AccessError(
+            f"Not allowed while {doing} at {where} ({detail}). Check the credentials: MLFLOW_TRACKING_TOKEN, "
+            "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or for S3 the AWS ones."
+        )
+    if status == 404:
+        return NotFoundError(f"Not found while {doing} at {where} ({detail}). Check the name and MLFLOW_TRACKING_URI.")
+    if status is not None and 400 <= status < 500 and status not in (408, 429):
+        return InputError(f"The store at {where} refused while {doing}: {detail}.")
+    return OutageError(
+        f"The store at {where} is unavailable while {doing} ({detail}). "
+        "Check that it is running and that MLFLOW_TRACKING_URI is right."
+    )
+
+
+def _status(error: BaseException) -> int | None:
+    """The HTTP status behind an error, or its like for a database."""
+    if type(error).__name__ in _NO_CREDENTIALS:
+        return 401
+    response = getattr(error, "response", None)
+    if isinstance(response, dict):
+        return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    if response is not None:
+        return response.status_code
+    if type(error).__name__ == "S3UploadFailedError" and error.__context__ is not None:
+        return _status(error.__context__)
+    if not hasattr(error, "get_http_status_code"):
+        return None
+    # MLflow calls any JSON body that lacks its own error code an internal error, a gateway's 403 included.
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code.co_name == "verify_rest_response" and "response" in frame.f_locals:
+            return frame.f_locals["response"].status_code
+    return error.get_http_status_code()
