@@ -1,0 +1,68 @@
+"""NVIDIA's GPUs and TensorRT libraries, asked through their C interfaces so that serving imports neither package."""
+
+import contextlib
+import ctypes
+import functools
+import importlib.util
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+_COMPUTE_CAPABILITY = (75, 76)  # CUdevice_attribute: major, minor
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    architecture: int  # compute capability: 86 for SM 8.6
+
+
+@functools.cache
+def nvidia_gpus() -> tuple[Gpu, ...]:
+    """The GPUs in CUDA's own numbering. Asking starts CUDA, which a forked child cannot use: ask only on need."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return ()
+    count = ctypes.c_int()
+    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return ()
+    return tuple(_describe_gpu(driver, index) for index in range(count.value))
+
+
+def linked_tensorrt(onnxruntime_folder: Path) -> str | None:
+    """The file name of the TensorRT library that this build of ONNX Runtime needs, such as libnvinfer.so.10."""
+    for provider in (onnxruntime_folder / "capi").glob("*onnxruntime_providers_tensorrt.*"):
+        if found := re.search(rb"libnvinfer\.so\.\d+|nvinfer_\d+\.dll", provider.read_bytes()):
+            return found[0].decode()
+    return None
+
+
+@functools.cache
+def load_tensorrt(library: str) -> str | None:
+    """Load classic TensorRT, from pip's package if it is there, where ONNX Runtime would not look. Its version."""
+    package = importlib.util.find_spec("tensorrt_libs")
+    for folder in package.submodule_search_locations or () if package else ():
+        for part in ("nvinfer", "nvinfer_plugin", "nvonnxparser"):
+            with contextlib.suppress(OSError):
+                ctypes.CDLL(str(Path(folder, library.replace("nvinfer", part))))
+    return library_version(library)
+
+
+def library_version(library: str | Path) -> str | None:
+    """The release of a TensorRT or TensorRT-RTX library, as in "10.13.3.9"; None where it does not load."""
+    try:
+        loaded = ctypes.CDLL(str(library))
+        return ".".join(str(loaded[f"getInferLib{part}Version"]()) for part in ("Major", "Minor", "Patch", "Build"))
+    except (OSError, AttributeError):
+        return None
+
+
+def _describe_gpu(driver: ctypes.CDLL, index: int) -> Gpu:
+    device, name, major, minor = ctypes.c_int(), ctypes.create_string_buffer(256), ctypes.c_int(), ctypes.c_int()
+    driver.cuDeviceGet(ctypes.byref(device), index)
+    driver.cuDeviceGetName(name, len(name), device)
+    for value, attribute in zip((major, minor), _COMPUTE_CAPABILITY, strict=True):
+        driver.cuDeviceGetAttribute(ctypes.byref(value), attribute, device)
+    return Gpu(name.value.decode(errors="replace"), 10 * major.value + minor.value)

@@ -1,0 +1,104 @@
+"""Measure a variant on every provider of this host that can run it. An export and `verify` both do it here."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from registry import engines
+from registry.errors import BundleError, DeviceError
+from registry.golden import Sample
+from registry.hardware import cpu_quota, describe_host
+from registry.machine import Machine, this_machine
+from registry.manifest import CPU, Evidence, Rollout, Signature, Variant
+from registry.measure import Scorer, measure, now
+from registry.providers import CUDA, DML, ENGINE_PROVIDERS, OPENVINO, Target, target_for
+from registry.selection import tolerance_on, unsuited
+from registry.session import open_session
+from registry.tensors import Feeds
+
+log = logging.getLogger("ortship")
+
+# The providers that device="auto" chooses among. The CPU comes first: its evidence decides an ONNX variant's status.
+AUTO_PROVIDERS = (CPU, OPENVINO, CUDA, DML, *ENGINE_PROVIDERS.values())
+
+
+@dataclass(frozen=True)
+class Trial:
+    evidence: tuple[Evidence, ...]
+    skipped: tuple[str, ...]  # why it was not measured on a provider that it was made for
+
+
+def targets_here(
+    variant: Variant,
+    signature: Signature,
+    machine: Machine,
+    providers: Sequence[str] = AUTO_PROVIDERS,
+    device_id: int = 0,
+    plugins: Sequence[str] = (),
+) -> tuple[list[Target], list[str]]:
+    """Where a variant can be measured on this host; and, for an engine that cannot be, why not."""
+    if variant.model is None or variant.kind == "checkpoint":
+        return [], []
+    suited = [provider for provider in providers if not unsuited(variant, provider)]
+    if variant.needs and suited:
+        if reason := engines.misfit(variant.needs, machine, device_id, plugins):
+            return [], [reason]
+        return [engines.stored_engine_target(variant.needs, signature, device_id, plugins)], []
+    usable = [
+        name for name in suited if name not in ENGINE_PROVIDERS.values() and not machine.obstacle(name, device_id)
+    ]
+    return [target_for(name, device_id) for name in usable], []
+
+
+def measure_here(
+    root: Path,
+    variant: Variant,
+    *,
+    signature: Signature,
+    samples: Sequence[Sample],
+    threads: int | None = None,
+    rollout: Rollout | None = None,
+    typical: Feeds | None = None,
+    metric: Scorer | None = None,
+    baseline: Mapping[str, float] | None = None,
+    providers: Sequence[str] = AUTO_PROVIDERS,
+    device_id: int = 0,
+    plugins: Sequence[str | os.PathLike[str]] = (),
+) -> Trial:
+    """Evidence from each provider that opens, the CPU's first. A provider that does not open gives none."""
+    machine = this_machine(providers)
+    targets, skipped = targets_here(variant, signature, machine, providers, device_id, engines.plugin_paths(plugins))
+    evidence = []
+    for target in targets:
+        fitting = [sample for sample in samples if not target.outside_profile(sample.inputs)]
+        if not fitting or (rollout and not any(sample.states for sample in fitting)):
+            skipped.append(f"{target.label}: no golden sample lies within the engine's profile")
+            continue
+        try:
+            session = open_session(root / str(variant.model), target, threads=threads, config=variant.session_config)
+        except DeviceError as error:
+            skipped.append(str(error))
+            continue
+        except BundleError as error:
+            host = describe_host(threads or cpu_quota())
+            evidence.append(
+                Evidence(provider=CPU, status="failed", reasons=(str(error),), host=host, measured_at=now())
+            )
+            continue
+        measured = measure(
+            session.run,
+            provider=session.provider,
+            threads=session.threads,
+            signature=signature,
+            samples=fitting,
+            tolerance=tolerance_on(variant, session.provider),
+            rollout=rollout,
+            typical=typical if typical and not target.outside_profile(typical) else None,
+            metric=metric if len(fitting) == len(samples) else None,
+            baseline=baseline,
+        )
+        evidence.append(measured.replace(host=session.host))
+        del session  # before the next one opens: two copies of a large model may not fit
+    return Trial(tuple(evidence), tuple(skipped))
