@@ -1,0 +1,148 @@
+"""A manifest in the few figures that a person decides on. The description, the report and the metrics share them."""
+
+from dataclasses import dataclass
+
+from registry.manifest import CPU, Evidence, Manifest, Source, Variant
+
+
+@dataclass(frozen=True)
+class Row:
+    """One variant on one provider; `evidence` is None where it never ran."""
+
+    name: str
+    variant: Variant
+    evidence: Evidence | None
+    speedup: float | None  # over the checkpoint in eager torch, where both ran on one host
+
+    @property
+    def status(self) -> str:
+        return self.evidence.status if self.evidence else self.variant.status
+
+    @property
+    def provider(self) -> str:
+        return self.evidence.provider.removesuffix("ExecutionProvider") if self.evidence else ""
+
+    @property
+    def reason(self) -> str:
+        if self.evidence and self.evidence.reasons:
+            return "; ".join(self.evidence.reasons)
+        return self.variant.reason if self.status == self.variant.status else ""
+
+    @property
+    def figures(self) -> dict[str, float]:
+        """Everything that was measured, by the name of its MLflow metric."""
+        figures = {"size_bytes": float(self.variant.size)}
+        if self.status != "unverified":
+            figures["passed"] = float(self.status == "passed")
+        if evidence := self.evidence:
+            figures |= {f"task.{name}": value for name, value in evidence.metrics.items()}
+            if evidence.parity:
+                figures |= evidence.parity.model_dump()
+            if evidence.rollout:
+                figures["rollout_rel_l2"] = evidence.rollout[-1].rel_l2_worst
+            if evidence.latency:
+                figures |= {"p50_ms": evidence.latency.p50_ms, "p95_ms": evidence.latency.p95_ms}
+        if self.speedup:
+            figures["speedup"] = self.speedup
+        return figures
+
+
+def rows(manifest: Manifest) -> list[Row]:
+    """Each variant's latest evidence on each provider, with a parent before its children."""
+    found = []
+    for name in sorted(manifest.variants, key=lambda name: lineage(manifest, name)):
+        variant = manifest.variants[name]
+        latest = {evidence.provider: evidence for evidence in variant.evidence}
+        found += [Row(name, variant, evidence, _speedup(manifest, evidence)) for evidence in latest.values()]
+        if not latest:
+            found.append(Row(name, variant, None, None))
+    return found
+
+
+def lineage(manifest: Manifest, name: str) -> list[int]:
+    """The places in the manifest of a variant's ancestors and of itself, the oldest first."""
+    names, places = list(manifest.variants), list[int]()
+    current: str | None = name
+    while current is not None and names.index(current) not in places:
+        places.insert(0, names.index(current))
+        current = manifest.variants[current].parent
+    return places
+
+
+def served_on_cpu(manifest: Manifest) -> Row | None:
+    """What a plain CPU host would load."""
+    passed = {
+        row.name: row
+        for row in rows(manifest)
+        if row.evidence and row.evidence.provider == CPU and row.status == row.variant.status == "passed"
+    }
+    order = (*manifest.preference.get("cpu", ()), "onnx") if manifest.passed else ()
+    return next((passed[name] for name in order if name in passed), None)
+
+
+def verdict(manifest: Manifest) -> str:
+    """One line of plain text. Its first words stand alone, because MLflow's version list cuts it short."""
+    if not manifest.passed:
+        onnx = manifest.variants["onnx"]
+        return f"{onnx.status.upper()}: onnx has not passed, so no host will load this. {onnx.reason}".strip()
+    served = served_on_cpu(manifest)
+    if served is None:
+        return "PASSED"
+    figures = served.figures
+    parts = [f"PASSED: {served.name}" + (f" at {served.speedup:.1f}x torch" if served.speedup else "")]
+    if "cosine_mean" in figures:
+        parts.append(f"mean cosine {cosine(figures['cosine_mean'])}")
+    failed = [name for name, variant in manifest.variants.items() if variant.status == "failed"]
+    return ", ".join(parts) + (f". Failed, and never served: {', '.join(failed)}" if failed else "")
+
+
+def origin(source: Source) -> str:
+    parts = [
+        source.name,
+        source.weights and f"{source.weights} weights",
+        source.step is not None and f"step {source.step}",
+        source.revision and f"revision {source.revision[:12]}",
+        source.sha256 and f"sha256 {source.sha256[:12]}",
+    ]
+    return ", ".join(part for part in parts if part)
+
+
+def cosine(value: float) -> str:
+    return f"{value:.5f}"
+
+
+def error(value: float) -> str:
+    return f"{value:.2g}" if value == 0 or value >= 1e-3 else f"{value:.1e}"
+
+
+def milliseconds(value: float) -> str:
+    return f"{value:,.0f} ms" if value >= 100 else f"{value:.3g} ms"
+
+
+def size(count: float) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def cells(row: Row) -> dict[str, str]:
+    """A row's figures as people read them; a figure that was not measured is absent."""
+    formats = {"p50_ms": milliseconds, "p95_ms": milliseconds, "size_bytes": size, "speedup": "{:.2f}x".format}
+    formats |= dict.fromkeys(["max_abs", "rel_l2_mean", "rel_l2_worst", "rollout_rel_l2"], error)
+    return {
+        key: formats.get(key, "{:.4g}".format if key.startswith("task.") else cosine)(value)
+        for key, value in row.figures.items()
+        if key != "passed" and (key != "size_bytes" or value)
+    }
+
+
+def _speedup(manifest: Manifest, evidence: Evidence) -> float | None:
+    checkpoint = manifest.variants.get("checkpoint")
+    eager = checkpoint.evidence[0] if checkpoint and checkpoint.evidence else None
+    if not (eager and eager.latency and evidence.latency and evidence.latency.p50_ms > 0):
+        return None
+    here, there = ((item.host.cpu, item.host.threads) for item in (eager, evidence))
+    if here != there or eager.latency.shape != evidence.latency.shape:
+        return None
+    return eager.latency.p50_ms / evidence.latency.p50_ms
