@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV ?= .venv
+EXTRAS ?= export,cpu,tensorrt-rtx,s3,dev
+TORCH ?= 2.13.0
+TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
+
+BIN := $(abspath $(VENV))/bin
+INSTALLED := $(VENV)/.installed
+
+export PATH := $(BIN):$(PATH)
+export MLFLOW_DISABLE_TELEMETRY := true
+export MLFLOW_MODEL_CATALOG_URI :=
+export ORT_DISABLE_TELEMETRY := 1
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+.PHONY: demo setup test test-slow lint
+
+demo: $(INSTALLED)
+	@"$(BIN)/python" scripts/demo.py
+
+setup: $(INSTALLED)
+
+test: $(INSTALLED)
+	"$(BIN)/python" -m pytest -n 2 --dist loadfile -m "not slow"
+
+test-slow: $(INSTALLED)
+	"$(BIN)/python" -m pytest -n 2 --dist loadfile -m slow
+
+lint: $(INSTALLED)
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+
+# On Linux the default torch brings gigabytes of CUDA. With no GPU, look for the CPU build: first where pip is
+# configured to look, then at PyTorch.
+$(INSTALLED): pyproject.toml
+	test -x "$(BIN)/python" || $(PYTHON) -m venv "$(VENV)"
+	if [ "$$(uname)" = Linux ] && ! nvidia-smi >/dev/null 2>&1; then \
+	    "$(BIN)/python" -m pip install -q "torch==$(TORCH)+cpu" 2>/dev/null || \
+	    "$(BIN)/python" -m pip install -q "torch==$(TORCH)+cpu" --index-url $(TORCH_CPU_INDEX) || true; \
+	fi
+	"$(BIN)/python" -m pip install -q "torch==$(TORCH)" -e ".[$(EXTRAS)]"
+	touch $@

@@ -1,0 +1,20 @@
+"""The `ortship` command. A command's module is light; the build side is imported only when an export runs."""
+
+import click
+
+from flows.cli.student import export_student
+from registry.cli.show import show
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="ortship")
+def main() -> None:
+    """Take a PyTorch model to production through the MLflow Model Registry.
+
+    The store is MLFLOW_TRACKING_URI and MLFLOW_REGISTRY_URI, else mlflow.db in this folder.
+    The cache is ORTSHIP_CACHE, else your cache folder.
+    """
+
+
+main.add_command(export_student)
+main.add_command(show)

@@ -1,0 +1,41 @@
+"""`ortship export-student`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from flows.cli.checkpoint_options import Checkpoints, checkpoint_options, export_each
+from flows.cli.options import export_options
+from registry.cli.command import Result, reports
+
+if TYPE_CHECKING:
+    from flows.checkpoint import Checkpoint
+    from flows.recipe import Recipe
+    from flows.settings import Settings
+
+
+@click.command("export-student")
+@checkpoint_options
+@click.option("--name", help="The registered model.  [default: student, or student-demo with no checkpoint]")
+@click.option("--steps", type=click.IntRange(1, 64), default=4, show_default=True, help="Steps of a rollout.")
+@click.option("--frames", type=click.IntRange(4, 3000), default=650, show_default=True, help="The typical length.")
+@click.option("--conditioning", metavar="FILE.npz", help="Real mu, spks and cond to calibrate and measure on.")
+@export_options
+@reports
+def export_student(
+    checkpoints: Checkpoints, name: str | None, steps: int, frames: int, conditioning: str | None, settings: Settings
+) -> Result:
+    """Export a distilled CosyVoice3 DiT and register it.
+
+    With no checkpoint, a toy student is trained for a few seconds and registered as student-demo.
+    """
+
+    def recipe(checkpoint: Checkpoint | None) -> Recipe:
+        from flows.student.recipe import student_recipe
+
+        return student_recipe(checkpoint, frames, steps, Path(conditioning).expanduser() if conditioning else None)
+
+    return export_each(checkpoints, recipe, name or ("student" if checkpoints.location else "student-demo"), settings)

@@ -1,0 +1,136 @@
+"""From a recipe to a registered version. Start reading here."""
+
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from registry.bundle import open_bundle
+
+from flows.evaluate import evaluate_checkpoint, preference_of
+from flows.job import Job
+from flows.prepare import prepare, untouched_random_state
+from flows.progress import log, step
+from flows.publish import check_name, keep_evidence, publish
+from flows.recipe import Recipe
+from flows.reuse import KEY_TAG, find_version, work_key
+from flows.rollout import with_visited_states
+from flows.settings import Settings, check_tolerances, settings_from
+from flows.tracking import export_run
+from flows.variants import make_variant, plan_variants
+from registry.errors import GateError
+from registry.files import describe_file
+from registry.golden import write_golden
+from registry.manifest import MANIFEST_NAME, File, Manifest, Source
+from registry.measure import now
+from registry.store import Store
+
+
+@dataclass(frozen=True)
+class Exported:
+    name: str
+    version: int
+    manifest: Manifest
+    reused: bool  # the same work was already registered under this name
+    report: Mapping[str, object]
+
+
+def export(recipe: Recipe, name: str, *, step: int | None = None, **options: Any) -> Exported:
+    """Build, measure and register one version of `name`. `step` is the training step; see docs/export.md for options.
+
+    Raises GateError, and registers nothing, where the fp32 ONNX does not match the module.
+    """
+    if step is not None and isinstance(recipe, Recipe):
+        source = _source_of(recipe).replace(step=int(step))
+        recipe = replace(recipe, _extras=replace(recipe._extras, source=source))
+    return run(recipe, name, settings_from(options))
+
+
+def run(recipe: Recipe, name: str, settings: Settings) -> Exported:
+    check_name(name)
+    with untouched_random_state():
+        job = prepare(recipe)
+        check_tolerances(recipe.tolerances)
+        store, key = Store(), work_key(recipe, job, settings)
+        if settings.reuse and (version := find_version(store, name, key)):
+            manifest = open_bundle(f"models:/{name}/{version}", store=store).manifest
+            return Exported(name, version, manifest, reused=True, report=recipe._extras.report)
+        with export_run(store, name, _parameters(recipe, settings)) as run_id, _workspace() as folder:
+            manifest = build_bundle(Path(folder), recipe, job, settings)
+            if not manifest.passed:
+                keep_evidence(store, run_id, manifest)
+                raise GateError(
+                    f"The ONNX export does not match the checkpoint: {manifest.variants['onnx'].reason.rstrip('.')}. "
+                    f"Nothing was registered; the evidence is in MLflow run {run_id}."
+                )
+            with step(f"Registering {name}"):
+                version = publish(store, run_id, Path(folder), name, tags={KEY_TAG: key})
+    return Exported(name, version, manifest, reused=False, report=recipe._extras.report)
+
+
+def build_bundle(root: Path, recipe: Recipe, job: Job, settings: Settings) -> Manifest:
+    extras = recipe._extras
+    names, skipped = plan_variants(settings.variants)
+    notes = (*extras.notes, *job.notes, *skipped)
+    for note in notes:
+        log.info("Note: %s", note)
+    yardstick, checkpoint = evaluate_checkpoint(root, recipe, job, settings)
+    if extras.rollout and names != ["onnx"]:
+        with step("Rolling out the calibration and search samples"):
+            job = with_visited_states(job, extras.rollout)
+    variants = {"checkpoint": checkpoint}
+    for name in names:
+        variants[name] = make_variant(name, root, variants, recipe, job, settings, yardstick)
+        if variants["onnx"].status != "passed":
+            break
+    variants, preference = preference_of(variants)
+    manifest = Manifest(
+        created_at=now(),
+        created_by=_release(),
+        source=_source_of(recipe),
+        signature=job.signature,
+        variants=variants,
+        preference=preference,
+        golden=write_golden(root, job.signature, yardstick.samples),
+        assets=_write_assets(root, extras.assets),
+        rollout=extras.rollout,
+        text=extras.text,
+        metric_data=extras.metric_data,
+        notes=notes,
+    )
+    (root / MANIFEST_NAME).write_bytes(manifest.to_bytes())
+    return manifest
+
+
+def _workspace() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="ortship-", ignore_cleanup_errors=True)
+
+
+def _write_assets(root: Path, assets: Mapping[str, bytes]) -> tuple[File, ...]:
+    for path, data in assets.items():
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        (root / path).write_bytes(data)
+    return tuple(describe_file(root, root / path) for path in assets)
+
+
+def _source_of(recipe: Recipe) -> Source:
+    if recipe._extras.source:
+        return recipe._extras.source
+    if isinstance(recipe.module, str | Path):
+        return Source(kind="onnx", name=Path(recipe.module).name)
+    return Source(kind="module", name=type(recipe.module).__name__)
+
+
+def _parameters(recipe: Recipe, settings: Settings) -> dict[str, object]:
+    source = _source_of(recipe).model_dump(exclude_none=True)
+    chosen = {"variants": ",".join(settings.variants), "int8_recipe": settings.quantize.recipe}
+    return {**recipe._extras.parameters, **chosen, **{f"source.{key}": value for key, value in source.items()}}
+
+
+def _release() -> str:
+    try:
+        return f"ortship {metadata.version('ortship')}"
+    except metadata.PackageNotFoundError:  # `mlflow run` works from the project's folder, with no install
+        return "ortship"

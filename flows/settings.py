@@ -1,0 +1,87 @@
+"""How to export, as opposed to what. Light to import: the command line builds these before torch is loaded."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from flows.engine.options import EngineOptions
+from flows.quantize.options import QuantizeOptions
+from registry.errors import InputError
+from registry.gates import DEFAULT_TOLERANCES
+from registry.manifest import Precision, Tolerance
+
+# Each variant with its parent and precision, parents first.
+LINEAGE: Mapping[str, tuple[str, Precision]] = {
+    "onnx": ("checkpoint", "fp32"),
+    "int8": ("onnx", "int8"),
+    "fp16": ("onnx", "fp16"),
+    "qdq": ("onnx", "int8"),
+    "engine-fp32": ("onnx", "fp32"),
+    "engine-fp16": ("fp16", "fp16"),
+    "engine-int8": ("qdq", "int8"),
+}
+DEFAULT_VARIANTS = ("onnx", "int8", "engine-fp16")
+
+
+@dataclass(frozen=True)
+class Settings:
+    variants: Sequence[str] = DEFAULT_VARIANTS
+    tolerances: Mapping[str, Tolerance] = field(default_factory=dict)
+    threads: int | None = None
+    exporter: str | None = None
+    opset: int | None = None
+    quantize: QuantizeOptions = field(default_factory=QuantizeOptions)
+    engine: EngineOptions = field(default_factory=EngineOptions)
+    reuse: bool = True
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "variants", _variant_names(self.variants))
+        check_tolerances(self.tolerances)
+        if self.threads is not None and self.threads < 1:
+            raise InputError(f"threads must be 1 or more, not {self.threads}.")
+
+
+def settings_from(options: Mapping[str, Any]) -> Settings:
+    """From the flat keywords of `flows.export`, in which `int8_budget` stands for `quantize.budget`."""
+    groups = {"": Settings, "int8_": QuantizeOptions, "engine_": EngineOptions}
+    known = {prefix + item.name: (prefix, item.name) for prefix, group in groups.items() for item in fields(group)}
+    del known["quantize"], known["engine"]
+    given: dict[str, dict[str, Any]] = {prefix: {} for prefix in groups}
+    for keyword, value in options.items():
+        if keyword not in known:
+            raise InputError(f"flows.export has no option {keyword!r}. It takes: step, {', '.join(known)}.")
+        prefix, name = known[keyword]
+        given[prefix][name] = value
+    return Settings(**given[""], quantize=QuantizeOptions(**given["int8_"]), engine=EngineOptions(**given["engine_"]))
+
+
+def with_parents(variants: Sequence[str]) -> list[str]:
+    wanted = {"onnx", *variants, *(LINEAGE[name][0] for name in variants)}
+    return [name for name in LINEAGE if name in wanted]
+
+
+def tolerance_for(variant: str, *overrides: Mapping[str, Tolerance]) -> Tolerance:
+    """The default for the variant's precision under each override in turn, by precision and then by name."""
+    precision = LINEAGE[variant][1]
+    tolerance = DEFAULT_TOLERANCES[precision]
+    for override in overrides:
+        for key in (precision, variant):
+            if key in override:
+                tolerance = tolerance.replace(**override[key].model_dump(exclude_unset=True))
+    return tolerance
+
+
+def check_tolerances(tolerances: Mapping[str, Tolerance]) -> None:
+    for key, tolerance in tolerances.items():
+        if key not in (*LINEAGE, "fp32"):
+            raise InputError(f"There is no variant {key!r} to set a tolerance for. Use fp32, {', '.join(LINEAGE)}.")
+        if not isinstance(tolerance, Tolerance):
+            raise InputError(f"The tolerance for {key} must be a flows.Tolerance, not {type(tolerance).__name__}.")
+
+
+def _variant_names(given: Sequence[str]) -> tuple[str, ...]:
+    listed = given.split(",") if isinstance(given, str) else given
+    names = {name.strip().lower() for name in listed} - {"", "checkpoint"}
+    if unknown := names - {"all", *LINEAGE}:
+        raise InputError(f"There is no variant {min(unknown)!r}. Choose from {', '.join(LINEAGE)}, or all.")
+    return tuple(name for name in LINEAGE if name in names or "all" in names or name == "onnx")

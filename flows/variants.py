@@ -1,0 +1,100 @@
+"""Build one variant from its parent and measure it. Only a failure of `onnx` ends an export."""
+
+import gc
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from flows.engine.build import build_engine, missing_runtime
+from flows.evaluate import Yardstick
+from flows.exporter.onnx import export_onnx
+from flows.half import build_fp16
+from flows.job import Built, Job
+from flows.progress import log, step
+from flows.quantize.int8 import build_int8
+from flows.quantize.qdq import build_qdq
+from flows.recipe import Recipe
+from flows.settings import LINEAGE, Settings, tolerance_for, with_parents
+from registry.files import describe_folder
+from registry.manifest import Tolerance, Variant
+from registry.trials import Trial
+
+
+def plan_variants(asked: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The variants to build, parents first, and a note for what cannot be built here."""
+    if any(map(_is_engine, asked)) and (why := missing_runtime()):
+        return with_parents([name for name in asked if not _is_engine(name)]), [f"There is no engine: {why}"]
+    return with_parents(asked), []
+
+
+def make_variant(
+    name: str,
+    root: Path,
+    done: Mapping[str, Variant],
+    recipe: Recipe,
+    job: Job,
+    settings: Settings,
+    yardstick: Yardstick,
+) -> Variant:
+    parent, precision = LINEAGE[name]
+    tolerance = tolerance_for(name, recipe.tolerances, settings.tolerances)
+    kind = "engine" if _is_engine(name) else "onnx"
+    variant = Variant(parent=parent, kind=kind, precision=precision, status="failed", tolerance=tolerance)
+    if done[parent].status != "passed":
+        return variant.replace(reason=f"not built, because its parent {parent} failed")
+    folder = root / name
+    folder.mkdir()
+    try:
+        with step(f"Building {name}"):
+            built = _build(name, root / (done[parent].model or ""), folder, job, tolerance, settings, yardstick)
+    except Exception as error:
+        if name == "onnx":
+            raise
+        log.debug("Building %s raised", name, exc_info=True)
+        shutil.rmtree(folder)
+        built = Built(None, reason=f"the build stopped with {type(error).__name__}: {str(error)[:500]}")
+    gc.collect()  # graphs are cyclic and hold the weights; the next step needs that memory
+    variant = variant.replace(
+        reason=built.reason,
+        files=describe_folder(root, folder),
+        model=built.model.relative_to(root).as_posix() if built.model else None,
+        settings=dict(built.settings),
+        session_config=dict(built.session_config),
+        candidates=tuple(built.candidates),
+        needs=built.needs,
+    )
+    if built.model:
+        with step(f"Measuring {name}"):
+            variant = _judged(variant, yardstick.measure(root, variant, settings.engine.plugins))
+    if variant.status == "failed":
+        log.warning("%s failed: %s", name, variant.reason)
+    return variant
+
+
+def _is_engine(name: str) -> bool:
+    return name.startswith("engine")
+
+
+def _build(
+    name: str, parent: Path, folder: Path, job: Job, tolerance: Tolerance, settings: Settings, yardstick: Yardstick
+) -> Built:
+    if name == "onnx":
+        return export_onnx(job, folder, tolerance, exporter=settings.exporter, opset=settings.opset)
+    if _is_engine(name):
+        return build_engine(parent, folder, job.signature, settings.engine)
+    rollout = yardstick.rollout
+    if name == "int8":
+        return build_int8(parent, folder, job, tolerance, settings.quantize, threads=yardstick.threads, rollout=rollout)
+    if name == "qdq":
+        return build_qdq(parent, folder, job, settings.quantize)
+    return build_fp16(parent, folder, job)
+
+
+def _judged(variant: Variant, trial: Trial) -> Variant:
+    """The first evidence decides: the CPU's for an ONNX variant, the GPU's for an engine."""
+    if not trial.evidence:
+        why = "; ".join(skipped.rstrip(".") for skipped in trial.skipped)
+        return variant.replace(status="unverified", reason=f"{why}. Run `ortship verify` on the target host.")
+    first = trial.evidence[0]
+    reason = "; ".join(filter(None, (*first.reasons, variant.reason)))
+    return variant.replace(status=first.status, reason=reason, evidence=trial.evidence)
