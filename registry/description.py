@@ -24,15 +24,6 @@ _OUR_LENGTH = 3800  # the rest is left for people
 _MARKER = re.compile(r"<!-- ortship 1((?: [0-9a-f]{6})*) -->")
 # Everything that Markdown, HTML, autolinks, mentions or emoji could act on.
 _ACTIVE = re.compile(r"[\\`*\[\]<>&|~#@!$¨]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.", re.IGNORECASE)
-_COLUMNS = {
-    "cosine_mean": "Mean cosine",
-    "rel_l2_worst": "Worst rel. L2",
-    "rollout_rel_l2": "Rollout rel. L2",
-    "p50_ms": "p50",
-    "p95_ms": "p95",
-    "speedup": "Speed-up",
-    "size_bytes": "Size",
-}
 _MARKS = {"passed": "✅", "failed": "❌", "unverified": "❔"}
 
 
@@ -97,12 +88,11 @@ def _text(text: object, limit: int = 200) -> str:
 
 
 def _table(manifest: Manifest) -> list[str]:
-    rows = [(row, summary.cells(row)) for row in summary.rows(manifest)]
-    tasks = {key: key.removeprefix("task.") for _, cells in rows for key in cells if key.startswith("task.")}
-    columns = {key: title for key, title in (_COLUMNS | tasks).items() if any(key in cells for _, cells in rows)}
+    columns = summary.columns(manifest)
     grid = [["Variant", "Parent", "Status", "Ran on", *map(_text, columns.values())]]
     grid.append(["---"] * 4 + ["--:"] * len(columns))
-    for row, cells in rows:
+    for row in summary.rows(manifest):
+        cells = summary.cells(row)
         lead = [_text(row.name), _text(row.variant.parent or "–"), f"{_MARKS[row.status]} {row.status}"]
         grid.append([*lead, _text(row.provider or "–"), *(cells.get(key, "–") for key in columns)])
     return [f"| {' | '.join(line)} |" for line in grid]

@@ -126,6 +126,15 @@ def size(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def columns(manifest: Manifest) -> dict[str, str]:
+    """The figures to decide on, with their titles, less those that no variant has."""
+    measured = dict.fromkeys(key for row in rows(manifest) for key in row.figures)
+    titles = {"cosine_mean": "Mean cosine", "rel_l2_worst": "Worst rel. L2", "rollout_rel_l2": "Rollout rel. L2"}
+    titles |= {key: key.removeprefix("task.") for key in measured if key.startswith("task.")}
+    titles |= {"p50_ms": "p50", "p95_ms": "p95", "speedup": "Speed-up", "size_bytes": "Size"}
+    return {key: title for key, title in titles.items() if key in measured}
+
+
 def cells(row: Row) -> dict[str, str]:
     """A row's figures as people read them; a figure that was not measured is absent."""
     formats = {"p50_ms": milliseconds, "p95_ms": milliseconds, "size_bytes": size, "speedup": "{:.2f}x".format}
