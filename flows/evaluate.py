@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import chain, repeat
 from pathlib import Path
 
 import torch
@@ -57,8 +57,7 @@ def evaluate_checkpoint(root: Path, recipe: Recipe, job: Job, settings: Settings
     with step("Running the checkpoint on the evaluation samples"), _torch_threads(threads):
         samples = golden_rollouts(job, rollout) if rollout else _golden_calls(job, recipe._extras.evaluation_texts)
         baseline = score(metric, job.reference)
-        # A copy, so that what is timed is the model and never a remembered output.
-        latency = time_typical(job.reference, job.signature, dict(job.typical))
+        latency = time_typical(job.reference, job.signature, job.typical)
     (root / "checkpoint").mkdir()
     save_weights(job, root / "checkpoint")
     host = describe_host(threads)
@@ -100,9 +99,8 @@ def _cpu_latency(variant: Variant | None) -> float | None:
 
 
 def _golden_calls(job: Job, texts: Sequence[Sequence[str]]) -> list[Sample]:
-    return [
-        Sample(feeds, job.reference(feeds), tuple(rows or ())) for feeds, rows in zip_longest(job.evaluation, texts)
-    ]
+    calls = zip(job.evaluation, job.expected, chain(texts, repeat(())), strict=False)
+    return [Sample(feeds, outputs, tuple(rows)) for feeds, outputs, rows in calls]
 
 
 def _scorer(metric: Metric) -> Scorer:

@@ -11,7 +11,7 @@ from registry.bundle import open_bundle
 
 from flows.evaluate import evaluate_checkpoint, preference_of
 from flows.job import Job
-from flows.prepare import prepare, untouched_random_state
+from flows.prepare import describe_source, prepare, untouched_random_state
 from flows.progress import log, step
 from flows.publish import check_name, keep_evidence, publish
 from flows.recipe import Recipe
@@ -23,7 +23,7 @@ from flows.variants import make_variant, plan_variants
 from registry.errors import GateError
 from registry.files import describe_file
 from registry.golden import write_golden
-from registry.manifest import MANIFEST_NAME, File, Manifest, Source
+from registry.manifest import MANIFEST_NAME, File, Manifest
 from registry.measure import now
 from registry.store import Store
 
@@ -43,7 +43,7 @@ def export(recipe: Recipe, name: str, *, step: int | None = None, **options: Any
     Raises GateError, and registers nothing, where the fp32 ONNX does not match the module.
     """
     if step is not None and isinstance(recipe, Recipe):
-        source = _source_of(recipe).replace(step=int(step))
+        source = describe_source(recipe).replace(step=int(step))
         recipe = replace(recipe, _extras=replace(recipe._extras, source=source))
     return run(recipe, name, settings_from(options))
 
@@ -77,9 +77,9 @@ def build_bundle(root: Path, recipe: Recipe, job: Job, settings: Settings) -> Ma
     for note in notes:
         log.info("Note: %s", note)
     yardstick, checkpoint = evaluate_checkpoint(root, recipe, job, settings)
-    if extras.rollout and names != ["onnx"]:
-        with step("Rolling out the calibration and search samples"):
-            job = with_visited_states(job, extras.rollout)
+    if extras.rollout:
+        with step("Collecting the states that rollouts visit"):
+            job = with_visited_states(job, extras.rollout, yardstick.samples, quantized=names != ["onnx"])
     variants = {"checkpoint": checkpoint}
     for name in names:
         variants[name] = make_variant(name, root, variants, recipe, job, settings, yardstick)
@@ -89,7 +89,7 @@ def build_bundle(root: Path, recipe: Recipe, job: Job, settings: Settings) -> Ma
     manifest = Manifest(
         created_at=now(),
         created_by=_release(),
-        source=_source_of(recipe),
+        source=describe_source(recipe),
         signature=job.signature,
         variants=variants,
         preference=preference,
@@ -98,7 +98,7 @@ def build_bundle(root: Path, recipe: Recipe, job: Job, settings: Settings) -> Ma
         rollout=extras.rollout,
         text=extras.text,
         metric_data=extras.metric_data,
-        notes=notes,
+        notes=(*notes, *variants["onnx"].settings.get("warnings", ())),
     )
     (root / MANIFEST_NAME).write_bytes(manifest.to_bytes())
     return manifest
@@ -115,16 +115,8 @@ def _write_assets(root: Path, assets: Mapping[str, bytes]) -> tuple[File, ...]:
     return tuple(describe_file(root, root / path) for path in assets)
 
 
-def _source_of(recipe: Recipe) -> Source:
-    if recipe._extras.source:
-        return recipe._extras.source
-    if isinstance(recipe.module, str | Path):
-        return Source(kind="onnx", name=Path(recipe.module).name)
-    return Source(kind="module", name=type(recipe.module).__name__)
-
-
 def _parameters(recipe: Recipe, settings: Settings) -> dict[str, object]:
-    source = _source_of(recipe).model_dump(exclude_none=True)
+    source = describe_source(recipe).model_dump(exclude_none=True)
     chosen = {"variants": ",".join(settings.variants), "int8_recipe": settings.quantize.recipe}
     return {**recipe._extras.parameters, **chosen, **{f"source.{key}": value for key, value in source.items()}}
 

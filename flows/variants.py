@@ -66,6 +66,8 @@ def make_variant(
     if built.model:
         with step(f"Measuring {name}"):
             variant = _judged(variant, yardstick.measure(root, variant, settings.engine.plugins))
+    if name == "onnx" and built.reason:  # the exporter's probes reach shapes that no golden sample has
+        variant = variant.replace(status="failed", reason=built.reason)
     if variant.status == "failed":
         log.warning("%s failed: %s", name, variant.reason)
     return variant

@@ -17,6 +17,7 @@ from registry.tensors import Feeds
 
 MIN_FRAMES, MAX_FRAMES = 4, 3000
 _TOLERANCES = {"int8": Tolerance(rel_l2_worst=0.02)}
+_DEMO = Source(kind="demo", name="toy student", step=TRAINING_STEPS)
 _MOST_CALIBRATED = 16  # of the user's utterances
 
 Length = tuple[int, int]  # frames in all, and how many of them are padding
@@ -34,8 +35,9 @@ def student_recipe(
     calibration_lengths = [(256, 0), (160, 40), (96, 0), (128, 0), (MIN_FRAMES, 0), (24, 6)]
     calibration_lengths += [(128, 0)] * (min(len(calibration), _MOST_CALIBRATED) - len(calibration_lengths))
     evaluation_lengths = [(frames, 0), (MIN_FRAMES, 0), (frames // 3 + MIN_FRAMES, frames // 12), (37, 9)]
+    student, source = load_student(checkpoint) if checkpoint else (train_demo_student(), _DEMO)
     return Recipe(
-        module=load_student(checkpoint) if checkpoint else train_demo_student(),
+        module=student,
         samples=_starts(random, [], [(frames, 0)]),
         axes={name: {2: "T"} for name in ("x", "mask", "mu", "cond")},
         ranges={"T": (MIN_FRAMES, frames, MAX_FRAMES)},
@@ -45,7 +47,7 @@ def student_recipe(
         search=_starts(random, search, [(144, 0), (96, 24), (MIN_FRAMES, 0)]),
         evaluation=_starts(random, evaluation, [*evaluation_lengths, (MAX_FRAMES, 100)]),
         _extras=Extras(
-            source=checkpoint.source if checkpoint else Source(kind="demo", name="toy student", step=TRAINING_STEPS),
+            source=source,
             rollout=Rollout(steps=steps),
             notes=_notes(checkpoint, len(utterances)),
             parameters={"frames": frames, "steps": steps, "conditioning": conditioning.name if conditioning else ""},

@@ -4,17 +4,18 @@ from collections.abc import Mapping
 
 import torch
 
-from flows.checkpoint import Checkpoint, load_into
+from flows.checkpoint import Checkpoint, load_into, narrow
 from flows.student.model import Sizes, Student
 from registry.errors import InputError
+from registry.manifest import Source
 
 _BLOCKS = "transformer_blocks."
 
 
-def load_student(checkpoint: Checkpoint) -> Student:
+def load_student(checkpoint: Checkpoint) -> tuple[Student, Source]:
+    checkpoint = narrow(checkpoint, ["input_embed.proj.weight"])
     student = Student(_infer_sizes(checkpoint.state, checkpoint.source.name))
-    load_into(student, checkpoint)
-    return student.eval()
+    return student.eval(), load_into(student, checkpoint).source
 
 
 def _infer_sizes(state: Mapping[str, torch.Tensor], name: str) -> Sizes:
