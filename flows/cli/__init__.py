@@ -2,6 +2,7 @@
 
 import click
 
+from flows.cli.encoder import export_encoder
 from flows.cli.student import export_student
 from registry.cli.show import show
 
@@ -17,4 +18,5 @@ def main() -> None:
 
 
 main.add_command(export_student)
+main.add_command(export_encoder)
 main.add_command(show)
