@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from registry.inputs import describe
 from registry.manifest import Manifest, Signature, TensorSpec
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ def signature_conflicts(old: Signature, new: Signature) -> list[str]:
             if (now := successors.get(was.name)) is None:
                 reasons.append(f"{kind} {was.name!r} is gone")
             elif (was.dtype, len(was.shape)) != (now.dtype, len(now.shape)) or not _sizes_fit(kind, was, now):
-                reasons.append(f"{kind} {was.name!r} changed from {_describe(was)} to {_describe(now)}")
+                reasons.append(f"{kind} {was.name!r} changed from {describe(was)} to {describe(now)}")
             elif kind == "input":
                 reasons += _narrowed_axes(old, was, new, now)
     return list(dict.fromkeys(reasons))
@@ -95,7 +96,3 @@ def _narrowed_axes(old: Signature, was: TensorSpec, new: Signature, now: TensorS
             continue
         if axis.min > low or axis.max < high:
             yield f"axis {after!r} takes {axis.min} to {axis.max}, no longer {low} to {high}"
-
-
-def _describe(spec: TensorSpec) -> str:
-    return f"{spec.dtype}[{', '.join(map(str, spec.shape))}]"
