@@ -1,0 +1,48 @@
+"""`ortship export-encoder`."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING
+
+import click
+
+from flows.cli.options import export_options, export_result
+from registry.cli.command import Result, reports
+
+if TYPE_CHECKING:
+    from flows.settings import Settings
+
+
+def _optional_length(context: click.Context, parameter: click.Parameter, value: str | None) -> int | None:
+    return int(click.IntRange(min=1).convert(value, parameter, context)) if value else None
+
+
+@click.command("export-encoder")
+@click.option("--model", required=True, metavar="ID_OR_DIR", help="A Hugging Face id, or a model's folder.")
+@click.option("--revision", metavar="REF", help="The branch, tag or commit of a hub model.  [default: main]")
+@click.option("--name", metavar="NAME", help="The registered model's name.  [default: the model's own]")
+@click.option("--max-length", metavar="N", callback=_optional_length, help="Cut texts at N tokens, not at its limit.")
+@click.option("--calibration", metavar="FILE", help="Sentences like yours: plain lines, CSV, TSV or JSON Lines.")
+@click.option("--eval", "evaluation", metavar="FILE", help="Scored sentence pairs; gates the drop in Spearman.")
+@export_options
+@reports
+def export_encoder(
+    model: str,
+    revision: str | None,
+    name: str | None,
+    max_length: int | None,
+    calibration: str | None,
+    evaluation: str | None,
+    settings: Settings,
+) -> Result:
+    """Export a sentence encoder, with its pooling and tokenizer."""
+    from flows import pipeline
+    from flows.encoder.recipe import encoder_recipe
+
+    recipe = encoder_recipe(
+        model, calibration=calibration or None, evaluation=evaluation or None, max_length=max_length, revision=revision
+    )
+    assert recipe._extras.source is not None
+    own_name = re.sub(r"[^\w.-]+", "-", recipe._extras.source.name.rpartition("/")[2])
+    return export_result(pipeline.run(recipe, name or own_name, settings))

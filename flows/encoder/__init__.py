@@ -1,0 +1,1 @@
+"""The built-in recipe for sentence encoders."""
