@@ -6,8 +6,11 @@ from typing import TYPE_CHECKING, Any
 from registry.errors import RegistryError
 
 if TYPE_CHECKING:
+    from registry.comparison import compare
     from registry.deploy import load
     from registry.encoder import Encoder
+    from registry.moves import history
+    from registry.promotion import promote, rollback
     from registry.sampler import Sampler
 
 # Imported on first use, so that `ortship --help` is instant and a pulled folder loads without MLflow.
@@ -15,9 +18,13 @@ _HOMES = {
     "load": "registry.deploy",
     "Encoder": "registry.encoder",
     "Sampler": "registry.sampler",
+    "promote": "registry.promotion",
+    "rollback": "registry.promotion",
+    "compare": "registry.comparison",
+    "history": "registry.moves",
 }
 
-__all__ = ["Encoder", "RegistryError", "Sampler", "load"]
+__all__ = ["Encoder", "RegistryError", "Sampler", "compare", "history", "load", "promote", "rollback"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,72 @@
+"""`ortship compare`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from registry.cli.command import Result, reports, table
+from registry.escape import one_line
+
+if TYPE_CHECKING:
+    from registry.comparison import Comparison
+
+
+@click.command()
+@click.argument("first", metavar="URI")
+@click.argument("second", metavar="URI")
+@click.option("--device", default="auto", help="auto, cpu, cuda:1 and so on.")
+@click.option("--variant", help="Run this variant of both.  [default: the best of each]")
+@click.option("--threads", type=click.IntRange(min=1), help="[default: the CPUs that this process may use]")
+@reports
+def compare(first: str, second: str, **options: Any) -> Result:
+    """Run two versions side by side on this host, on the same inputs.
+
+    A URI is models:/NAME/STAGE, models:/NAME@ALIAS, models:/NAME/VERSION or a pulled folder.
+    """
+    from registry import comparison, summary
+
+    found = comparison.compare(first, second, **options)
+    sides = (found.first, found.second)
+    rows = [
+        ["variant", *(side.variant for side in sides)],
+        ["provider", *(side.provider for side in sides)],
+        ["size", *(summary.size(side.size) for side in sides)],
+    ]
+    if found.timing:
+        rows.append(["latency", *map(summary.milliseconds, (found.timing.first_ms, found.timing.second_ms))])
+    for metric in dict.fromkeys([*found.first.metrics, *found.second.metrics]):
+        rows.append([metric, *(f"{side.metrics[metric]:.5g}" if metric in side.metrics else "-" for side in sides)])
+    grid = table(["", *(f"{side.name} version {side.version}" for side in sides)], rows)
+    data = dataclasses.asdict(found) | {"difference": found.difference.model_dump() if found.difference else None}
+    return Result(data, [grid, *map(one_line, _findings(found))])
+
+
+def _findings(found: Comparison) -> Iterator[str]:
+    from registry import summary
+
+    if timing := found.timing:
+        yield (
+            f"Speed: the second takes {timing.ratio:.2f} times as long (quartiles {timing.ratio_low:.2f} to "
+            f"{timing.ratio_high:.2f} over {timing.rounds} rounds; {timing.inputs}; threads: {found.first.threads})."
+        )
+    else:
+        yield "Not run: no golden sample suits both."
+    if apart := found.difference:
+        yield (
+            f"Outputs: cosine {summary.cosine(apart.cosine_mean)} on average and {summary.cosine(apart.cosine_worst)} "
+            f"at worst; largest difference {summary.error(apart.max_abs)}."
+        )
+    elif timing:
+        yield "Outputs: they differ in name or shape, so they have no distance."
+    if (found.first.metrics and found.second.metrics) and not found.metrics_comparable:
+        yield "Task metrics: scored on different data, so they do not compare."
+    conflicts = "; ".join(found.signature_conflicts)
+    yield (
+        f"Signature: the second cannot take the first's place: {conflicts}." if conflicts else "Signature: compatible."
+    )
+    if found.index_conflicts:
+        yield f"Index: the second cannot share the first's: {'; '.join(found.index_conflicts)}."

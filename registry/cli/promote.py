@@ -1,0 +1,88 @@
+"""`ortship promote` and `ortship rollback`."""
+
+from __future__ import annotations
+
+import dataclasses
+import shlex
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from registry.cli.command import Result, reports, table
+from registry.escape import one_line
+
+if TYPE_CHECKING:
+    from registry.promotion import Promotion
+
+
+def _move_options(command: Callable[..., None]) -> Callable[..., None]:
+    options = [
+        click.option("--stage", help="Staging or Production, in any letter case; Archived or None to retire it."),
+        click.option("--alias", help="An alias, such as champion."),
+        click.option("--reason", default="", help="Why; it goes in the history."),
+        click.option("--dry-run", is_flag=True, help="Check, and exit as usual, but move nothing."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+@click.command()
+@click.argument("name")
+@click.argument("version")
+@_move_options
+@click.option("--force", is_flag=True, help="Set the comparison's objections aside. Needs --reason.")
+@click.option("--max-slowdown", type=float, metavar="RATIO", help="Of its time to the holder's.  [default: 1.25]")
+@click.option("--max-drop", type=float, metavar="POINTS", help="Of a task metric.  [default: what noise explains]")
+@reports
+def promote(name: str, version: str, max_slowdown: float | None, **options: Any) -> Result:
+    """Hand a stage or an alias to a version, after checking it against the holder.
+
+    VERSION is a number, or `latest`.
+    """
+    _require_one_target(options)
+    if options["force"] and not options["reason"].strip():
+        raise click.UsageError('--force needs --reason "WHY", which goes in the history.')
+    from registry import promotion
+
+    if max_slowdown is not None:
+        options["max_slowdown"] = max_slowdown
+    try:
+        done = promotion.promote(name, version, **options)
+    except promotion.RefusedError as refusal:
+        click.echo("\n".join(map(one_line, f"Error: {refusal}".split("\n"))), err=True)
+        data = dataclasses.asdict(refusal.promotion) | {"error": str(refusal)}
+        return Result(data, [], ok=False)
+    undo = f"To undo: ortship rollback {shlex.quote(name)} {promotion.slot_option(done.reference)}"
+    return _result(done, options["dry_run"], [undo] if done.moved and done.previous else [])
+
+
+@click.command()
+@click.argument("name")
+@_move_options
+@reports
+def rollback(name: str, **options: Any) -> Result:
+    """Return a stage or an alias to its previous holder."""
+    _require_one_target(options)
+    from registry import promotion
+
+    return _result(promotion.rollback(name, **options), options["dry_run"], [])
+
+
+def _require_one_target(options: dict[str, Any]) -> None:
+    if (options["stage"] is None) == (options["alias"] is None):
+        raise click.UsageError("Give either --stage or --alias.")
+
+
+def _result(done: Promotion, dry_run: bool, advice: list[str]) -> Result:
+    instead = f" in place of version {done.previous}" if done.previous else ""
+    if done.stage in ("Archived", "None"):
+        outcome = f"Version {done.version} of {done.name} {'would be' if dry_run else 'is'} in the stage {done.stage}."
+    elif done.previous == done.version:
+        outcome = f"{done.reference} already loads version {done.version}."
+    else:
+        outcome = f"{done.reference} {'would load' if dry_run else 'now loads'} version {done.version}{instead}."
+    rows = [(check.name, check.outcome.replace("failed", "overridden"), check.detail) for check in done.checks]
+    checks = [table(["check", "outcome", "detail"], rows)] if rows else []
+    return Result(dataclasses.asdict(done), [*checks, *map(one_line, [outcome, *advice])])
