@@ -42,3 +42,12 @@ $(INSTALLED): pyproject.toml
 	fi
 	"$(BIN)/python" -m pip install -q "torch==$(TORCH)" -e ".[$(EXTRAS)]"
 	touch $@
+
+PORT ?= 5000
+.PHONY: stack stack-stop stack-erase
+
+stack: $(INSTALLED)
+	@"$(BIN)/python" scripts/stack.py start --port $(PORT)
+
+stack-stop stack-erase:
+	@"$(BIN)/python" scripts/stack.py $(@:stack-%=%)
