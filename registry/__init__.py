@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from registry.comparison import compare
     from registry.deploy import load
     from registry.encoder import Encoder
+    from registry.live import watch
     from registry.moves import history
     from registry.promotion import promote, rollback
     from registry.sampler import Sampler
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that `ortship --help` is instant and a pulled folder loads without MLflow.
 _HOMES = {
     "load": "registry.deploy",
+    "watch": "registry.live",
     "Encoder": "registry.encoder",
     "Sampler": "registry.sampler",
     "promote": "registry.promotion",

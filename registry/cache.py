@@ -31,6 +31,7 @@ log = logging.getLogger("ortship")
 LAYOUT = "v1"
 PARTIAL = ".partial-"  # no path in a bundle starts with a dot
 IN_USE = ".in-use"
+LABEL = ".label"  # names the version, for `ortship cache`
 
 
 def cache_home() -> Path:
@@ -130,26 +131,35 @@ def folder_size(folder: Path) -> int:
 
 
 class LastGood(Record):
+    identity: str  # of the registry
     registry: str
     reference: str
     version: Version
     bundle: str  # the name of its folder
 
 
-def remember(registry_identity: str, record: LastGood) -> None:
+def remember(record: LastGood) -> None:
+    name = _ref_name(record.identity, record.reference)
     try:
         refs_folder().mkdir(parents=True, exist_ok=True)
-        write_atomically(
-            refs_folder(), _ref_name(registry_identity, record.reference), [record.model_dump_json().encode()]
-        )
+        write_atomically(refs_folder(), name, [record.model_dump_json().encode()])
     except OSError as error:
-        if read_ref(refs_folder() / _ref_name(registry_identity, record.reference)) != record:
+        if read_ref(refs_folder() / name) != record:
             log.warning(f"Cannot note {record.reference} in the cache ({error.strerror}), so an outage will miss it.")
 
 
 def recall(registry_identity: str, reference: Reference) -> LastGood | None:
+    """A version that came by a stage or an alias also answers to its number."""
     record = read_ref(refs_folder() / _ref_name(registry_identity, str(reference)))
-    return record if record is not None and record.reference == str(reference) else None
+    if record is not None and record.reference == str(reference):
+        return record
+    others = (record for record in read_refs().values() if record.identity == registry_identity)
+    matches = (record for record in others if record.version.reference == reference)
+    return max(matches, key=lambda record: record.version.created_at, default=None)
+
+
+def read_refs() -> dict[Path, LastGood]:
+    return {path: record for path in refs_folder().glob("*.json") if (record := read_ref(path)) is not None}
 
 
 def read_ref(path: Path) -> LastGood | None:

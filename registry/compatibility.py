@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from registry.inputs import describe
 from registry.manifest import Manifest, Signature, TensorSpec
+from registry.tensors import Array
 
 if TYPE_CHECKING:
     from registry.model import Model
@@ -51,29 +54,45 @@ def index_conflicts(old: Model, new: Model) -> list[str]:
     """Why vectors from `new` cannot be searched in an index built with `old`. Empty unless both are encoders."""
     if old.manifest.text is None or new.manifest.text is None:
         return []
+    return Fingerprint.of(old, new.manifest).conflicts(new)
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """An encoder's vectors for golden texts. It stands for an index built with that encoder, which may be gone."""
+
+    texts: list[str]
+    vectors: Array
+
+    @classmethod
+    def of(cls, encoder: Model, *others: Manifest) -> Fingerprint:
+        samples = (sample for manifest in (encoder.manifest, *others) for sample in manifest.golden)
+        texts = list(dict.fromkeys(text for sample in samples for text in sample.texts))
+        texts = texts[:: max(1, math.ceil(len(texts) / _MAX_TEXTS))]
+        return cls(texts, _encode(encoder, texts))
+
+    def conflicts(self, encoder: Model) -> list[str]:
+        if not self.texts:
+            return ["there are no golden texts to compare the vectors on"]
+        before, after = self.vectors, _encode(encoder, self.texts)
+        if before.shape != after.shape:
+            return [f"its vectors have {after.shape[-1]} dimensions, not {before.shape[-1]}"]
+        lengths = [np.maximum(np.linalg.norm(vectors, axis=1), 1e-30) for vectors in (before, after)]
+        cosine = (before * after).sum(axis=1) / (lengths[0] * lengths[1])
+        if not (cosine.mean() >= INDEX_COSINE_MEAN and cosine.min() >= INDEX_COSINE_WORST):
+            return [
+                f"its vectors differ on {len(self.texts)} golden texts: cosine {cosine.mean():.3f} on average and "
+                f"{cosine.min():.3f} at worst, where one index needs {INDEX_COSINE_MEAN} and {INDEX_COSINE_WORST}"
+            ]
+        if not abs((ratio := float(np.median(lengths[1] / lengths[0]))) - 1) <= INDEX_LENGTH_CHANGE:
+            return [f"its vectors are {ratio:.2f} times as long, which changes dot products and distances"]
+        return []
+
+
+def _encode(encoder: Model, texts: list[str]) -> Array:
     from registry.encoder import Encoder
 
-    texts = _golden_texts(old.manifest, new.manifest)
-    if not texts:
-        return ["neither has golden texts to compare their vectors on"]
-    before, after = (Encoder(model).encode(texts).astype(np.float64) for model in (old, new))
-    if before.shape != after.shape:
-        return [f"its vectors have {after.shape[-1]} dimensions, not {before.shape[-1]}"]
-    lengths = [np.maximum(np.linalg.norm(vectors, axis=1), 1e-30) for vectors in (before, after)]
-    cosine = (before * after).sum(axis=1) / (lengths[0] * lengths[1])
-    if not (cosine.mean() >= INDEX_COSINE_MEAN and cosine.min() >= INDEX_COSINE_WORST):
-        return [
-            f"its vectors differ on {len(texts)} golden texts: cosine {cosine.mean():.3f} on average and "
-            f"{cosine.min():.3f} at worst, where one index needs {INDEX_COSINE_MEAN} and {INDEX_COSINE_WORST}"
-        ]
-    if not abs((ratio := float(np.median(lengths[1] / lengths[0]))) - 1) <= INDEX_LENGTH_CHANGE:
-        return [f"its vectors are {ratio:.2f} times as long, which changes dot products and distances"]
-    return []
-
-
-def _golden_texts(*manifests: Manifest) -> list[str]:
-    texts = list(dict.fromkeys(text for manifest in manifests for sample in manifest.golden for text in sample.texts))
-    return texts[:: max(1, -(-len(texts) // _MAX_TEXTS))]
+    return Encoder(encoder).encode(texts).astype(np.float64)
 
 
 def _sizes_fit(kind: str, was: TensorSpec, now: TensorSpec) -> bool:

@@ -35,7 +35,7 @@ def open_folder(folder: str | os.PathLike[str]) -> Bundle:
     if not isinstance(folder, str | os.PathLike) or not os.path.lexists(Path(folder) / MANIFEST_NAME):
         raise InputError(
             f"{redact(str(folder))[:300]!r} is neither a model reference nor a folder with a {MANIFEST_NAME}. "
-            "Write models:/NAME/STAGE, models:/NAME@ALIAS or models:/NAME/VERSION, or give a folder from `ortship pull`."
+            "Write models:/NAME/STAGE, models:/NAME@ALIAS or models:/NAME/VERSION, or give a pulled folder."
         )
     root = Path(folder).resolve()
     with naming(str(root)):

@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
+import pickle
 import weakref
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from registry.bundle import Bundle
 from registry.errors import InputError, RegistryError
 from registry.inputs import InputChecker
 from registry.manifest import CPU, Manifest
+from registry.reference import Version
 from registry.replay import SessionSettings, native_work, open_replayed
 from registry.selection import Choice
 from registry.session import Session
 from registry.tensors import Feeds, Outputs, Run
+
+if TYPE_CHECKING:
+    from registry.tokenizer import Tokenizer
 
 _models: weakref.WeakSet[Model] = weakref.WeakSet()
 
@@ -30,8 +37,10 @@ class Model:
         self._opened: Session | None = open_replayed(bundle, choice, settings)
         # Other tools reuse one axis name for sizes that differ.
         self._check = InputChecker(bundle.manifest.signature, bundle.label, shared_axes=not bundle.foreign)
+        self._tokenizer: Tokenizer | None = None
         self.name: str = bundle.name
         self.version: int = bundle.version
+        self.registered: Version = bundle.registered
         self.variant: str = choice.variant
         self.provider: str = self._opened.provider
         self.manifest: Manifest = bundle.manifest
@@ -84,13 +93,27 @@ class Model:
     def device_id(self) -> int:
         return self._session.device_id
 
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """Loaded on first use. Threads that race here each load a right one."""
+        if self._tokenizer is None:
+            if self.manifest.text is None:
+                raise InputError(
+                    f"{self._bundle.label} has no tokenizer, so it cannot encode text. "
+                    "Encoder needs a model from `ortship export-encoder`; call run() on any other."
+                )
+            from registry.tokenizer import load_tokenizer
+
+            self._tokenizer = load_tokenizer(self._bundle.fetch(self.manifest.assets), self.manifest.text)
+        return self._tokenizer
+
     def __repr__(self) -> str:
         marks = ", stale" * self.stale + ", no evidence" * (not self.has_evidence)
         return f"<Model {self.name!r} version {self.version}: {self.variant} on {self.provider}{marks}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker opens this very version and variant, wherever the reference has moved to since."""
-        return Model, (self._bundle, self._choice, self._settings, self.passed_over)
+        return once_per_process(Model, self._bundle, self._choice, self._settings, self.passed_over)
 
     @property
     def _session(self) -> Session:
@@ -108,6 +131,17 @@ class Model:
             if type(error).__name__ == "InvalidArgument":
                 raise InputError(f"{self._bundle.label} rejected these inputs: {error}") from None
             raise RegistryError(f"{self._bundle.label} failed on these inputs: {error}") from None
+
+
+def once_per_process(build: Callable[..., Any], *arguments: Any) -> tuple[Any, ...]:
+    """A `__reduce__` value. Pools pickle their arguments anew for every task, and a worker should load only once."""
+    return _rebuild, (pickle.dumps((build, arguments)),)
+
+
+@functools.lru_cache(maxsize=4)
+def _rebuild(recipe: bytes) -> Any:
+    build, arguments = pickle.loads(recipe)
+    return build(*arguments)
 
 
 def _abandon_inherited_sessions() -> None:

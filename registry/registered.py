@@ -52,6 +52,7 @@ class CachedFiles:
 
                 data = adopt(self.stored, self.root).to_bytes()
                 cache.write_atomically(self.root, _OWN_PIN, [hashlib.sha256(data).hexdigest().encode()])
+            cache.write_atomically(self.root, cache.LABEL, [str(self.stored.version.reference).encode()])
             cache.write_atomically(self.root, MANIFEST_NAME, [data])
         return data
 
@@ -129,18 +130,19 @@ def open_last_good(store: Store, reference: Reference, outage: OutageError | Non
 
 
 def remember(bundle: Bundle, reference: Reference) -> None:
-    """Note that this version loaded well, under the reference that was asked for and under its own number."""
+    """Note that this version of the reference loaded well."""
     if bundle.cached is None or bundle.stale:
         return
-    store = bundle.cached.stored.store
-    for known_as in {reference, bundle.registered.reference}:
-        record = cache.LastGood(
+    store, version = bundle.cached.stored.store, essentials(bundle.registered)
+    cache.remember(
+        cache.LastGood(
+            identity=store.identity,
             registry=store.address,
-            reference=str(known_as),
-            version=essentials(bundle.registered),
+            reference=str(reference),
+            version=version,
             bundle=bundle.root.name,
         )
-        cache.remember(store.identity, record)
+    )
 
 
 def essentials(version: Version) -> Version:

@@ -28,7 +28,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=native_work.acquire, after_in_parent=native_work.release, after_in_child=_release_in_child
     )
-atexit.register(native_work.acquire)
+atexit.register(native_work.acquire, timeout=30)
 
 
 @dataclass(frozen=True)

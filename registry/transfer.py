@@ -68,9 +68,7 @@ class StoredFiles:
                     reported = time.monotonic()
                     log.info(f"  {done / 1e6:.0f} MB" + (f", {done / size:.0%}" if size else ""))
         except NotFoundError:
-            raise MissingFileError(
-                f"{path} is missing from {where}. Promote another version or export again."
-            ) from None
+            raise BundleError(f"{path} is missing from {where}. Promote another version or export again.") from None
 
     def _open(self, repository: Any, path: str, size: int) -> tuple[Iterator[bytes], float]:
         """The chunks, and how long to wait for the first."""
@@ -116,10 +114,6 @@ class StoredFiles:
         if number:
             return self.store.client.get_model_version_download_uri(name, number)
         return self.store.client.get_logged_model(name).artifact_location
-
-
-class MissingFileError(BundleError):
-    """The artifact store answered that it lacks a file."""
 
 
 def _is_logical(location: str) -> bool:

@@ -4,9 +4,11 @@ import click
 
 from flows.cli.encoder import export_encoder
 from flows.cli.student import export_student
+from registry.cli.cache import cache
 from registry.cli.compare import compare
 from registry.cli.history import history
 from registry.cli.promote import promote, rollback
+from registry.cli.pull import pull
 from registry.cli.show import show
 
 
@@ -23,6 +25,8 @@ def main() -> None:
 main.add_command(export_student)
 main.add_command(export_encoder)
 main.add_command(show)
+main.add_command(pull)
+main.add_command(cache)
 main.add_command(promote)
 main.add_command(rollback)
 main.add_command(history)

@@ -1,0 +1,81 @@
+"""`ortship cache`."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from registry.cli.command import Result, reports, table
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+    from registry.pruning import Cached
+
+
+@click.command("cache")
+@click.argument("action", type=click.Choice(["list", "prune"]), default="list")
+@click.option(
+    "--keep-days",
+    type=click.FloatRange(min=0),
+    default=30,
+    show_default=True,
+    help="Prune keeps the last good version of each reference loaded within this time. 0 keeps only what is in use.",
+)
+@click.option("--dry-run", is_flag=True, help="Show what prune would remove.")
+@reports
+def cache(action: str, keep_days: float, dry_run: bool) -> Result:
+    """List the cached versions, or prune those that nobody needs."""
+    from registry.cache import cache_home, explaining_write_errors
+    from registry.pruning import list_cached, prune
+
+    home = cache_home()
+    if action == "list":
+        entries = list_cached()
+        data = {"cache": str(home), "size": _bytes(entries), "bundles": [_json(entry) for entry in entries]}
+        return Result(data, [f"{home} holds {_count(entries)}.", *_table(entries)])
+    with explaining_write_errors(f"the cache at {home}", "as the user who owns it"):
+        removed, kept = prune(keep_days, dry_run=dry_run)
+    data = {"cache": str(home), "dry_run": dry_run, "freed": _bytes(removed)}
+    data |= {"removed": [_json(entry) for entry in removed], "kept": [_json(entry) for entry in kept]}
+    verb = "Would remove" if dry_run else "Removed"
+    return Result(data, [f"{verb} {_count(removed)}.", *_table(removed), f"Kept {_count(kept)}.", *_table(kept)])
+
+
+def _bytes(entries: list[Cached]) -> int:
+    return sum(entry.size for entry in entries)
+
+
+def _count(entries: list[Cached]) -> str:
+    from registry.summary import size
+
+    return f"{len(entries)} version{'s' * (len(entries) != 1)}" + (f", {size(_bytes(entries))}" if entries else "")
+
+
+def _json(entry: Cached) -> dict[str, Any]:
+    return {
+        "version": entry.label,
+        "path": str(entry.path),
+        "size": entry.size,
+        "in_use": entry.in_use,
+        "last_used": datetime.fromtimestamp(entry.last_used).astimezone().isoformat(timespec="seconds"),
+        "last_good_of": [{"reference": ref.reference, "registry": ref.registry} for ref in entry.fallback_for.values()],
+    }
+
+
+def _table(entries: list[Cached]) -> list[Table]:
+    from registry.summary import size
+
+    rows = [
+        (
+            entry.label,
+            size(entry.size),
+            "yes" if entry.in_use else "",
+            f"{datetime.fromtimestamp(entry.last_used):%Y-%m-%d %H:%M}",
+            ", ".join(sorted(f"{ref.reference} at {ref.registry}" for ref in entry.fallback_for.values())),
+        )
+        for entry in entries
+    ]
+    return [table(["version", "size", "in use", "last used", "last good version of"], rows)] if rows else []
