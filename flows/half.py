@@ -34,8 +34,14 @@ _FOLLOWERS = {
 
 
 def build_fp16(onnx: Path, folder: Path, job: Job, *, threads: int | None = None) -> Built:
+    """Ranges come from the calibration and search samples; the evaluation samples stay unseen."""
+    pools = [pool for pool in (job.calibration, job.search) if len(pool)]
+    return write_fp16(onnx, folder, pools or [[job.trace]], threads=threads)
+
+
+def write_fp16(onnx: Path, folder: Path, pools: Sequence[Sequence[Feeds]], *, threads: int | None = None) -> Built:
     model = _load_typed(onnx)
-    samples = _range_samples(job, 8 if onnx_files.weight_bytes(model) > onnx_files.SIDE_FILE_BYTES else 32)
+    samples = _draw(pools, 8 if onnx_files.weight_bytes(model) > onnx_files.SIDE_FILE_BYTES else 32)
     peaks = measure_peaks(model, onnx.parent, samples, threads or cpu_quota())
     kept = kept_in_fp32(model.graph, peaks)
     converted = convert(model.graph, kept)
@@ -118,11 +124,9 @@ def _load_typed(onnx: Path) -> ir.Model:
     return passes.ShapeInferencePass(check_type=False, strict_mode=False)(model).model
 
 
-def _range_samples(job: Job, count: int) -> Sequence[Feeds]:
-    """A seeded draw from the calibration and search samples. The evaluation samples stay unseen."""
+def _draw(pools: Sequence[Sequence[Feeds]], count: int) -> list[Feeds]:
     random = np.random.default_rng(0)
-    pools = (job.calibration, job.search)
-    return [pool[int(index)] for pool in pools for index in random.permutation(len(pool))[: count // 2]] or [job.trace]
+    return [pool[int(index)] for pool in pools for index in random.permutation(len(pool))[: count // len(pools)]]
 
 
 def _open_in_graph_order(model: bytes, home: Path, threads: int) -> ort.InferenceSession:

@@ -13,11 +13,15 @@ if TYPE_CHECKING:
     from registry.moves import history
     from registry.promotion import promote, rollback
     from registry.sampler import Sampler
+    from registry.selection import providers_for
+    from registry.session import binding_for
 
 # Imported on first use, so that `ortship --help` is instant and a pulled folder loads without MLflow.
 _HOMES = {
     "load": "registry.deploy",
     "watch": "registry.live",
+    "providers_for": "registry.selection",
+    "binding_for": "registry.session",
     "Encoder": "registry.encoder",
     "Sampler": "registry.sampler",
     "promote": "registry.promotion",
@@ -26,7 +30,18 @@ _HOMES = {
     "history": "registry.moves",
 }
 
-__all__ = ["Encoder", "RegistryError", "Sampler", "compare", "history", "load", "promote", "rollback"]
+__all__ = [
+    "Encoder",
+    "RegistryError",
+    "Sampler",
+    "binding_for",
+    "compare",
+    "history",
+    "load",
+    "promote",
+    "providers_for",
+    "rollback",
+]
 
 
 def __getattr__(name: str) -> Any:

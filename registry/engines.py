@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePath
 
-import platformdirs
-
+from registry.attached import files_digest
+from registry.cache import cache_home
 from registry.errors import InputError
 from registry.golden import REPLAYED
 from registry.machine import Machine
 from registry.manifest import Axis, EngineNeeds, GoldenFile, Manifest, Signature, Variant
-from registry.providers import ENGINE_PROVIDERS, TENSORRT, Shape, Target, target_for
+from registry.providers import ENGINE_PROVIDERS, TENSORRT, Shape, Target, device_name, target_for
 
 AMPERE = 80
 
@@ -26,7 +26,8 @@ def profile_shapes(signature: Signature, profile: Mapping[str, Axis]) -> dict[st
 
     dynamic = [spec for spec in signature.inputs if any(isinstance(size, str) for size in spec.shape)]
     if missing := sorted({size for spec in dynamic for size in spec.shape if isinstance(size, str)} - set(axes)):
-        raise InputError(f"The dynamic axes {missing} have no range. Give one as --profile {missing[0]}=MIN:OPT:MAX.")
+        flags = " ".join(f"--profile {axis}=MIN:OPT:MAX" for axis in missing)
+        raise InputError(f"An engine needs the range of every dynamic axis. Add: {flags}")
     return {spec.name: (at(spec.shape, "min"), at(spec.shape, "opt"), at(spec.shape, "max")) for spec in dynamic}
 
 
@@ -60,9 +61,11 @@ def stored_engine_target(needs: EngineNeeds, signature: Signature, device_id: in
 
 
 def build_at_load_target(
-    provider: str, signature: Signature, device_id: int, plugins: Sequence[str], cache: Path
+    variant: Variant, signature: Signature, provider: str, machine: Machine, device_id: int, plugins: Sequence[str]
 ) -> Target:
-    """TensorRT builds from the ONNX. Its cache does not tell weights apart, so `cache` must be this model's own."""
+    """TensorRT builds from the ONNX. Its cache does not tell weights apart, so each model gets a folder of its own."""
+    release = f"{device_name(provider)}-{machine.runtimes.get(provider)}"
+    cache = cache_home() / "tensorrt" / f"{files_digest(variant)}-{release}"
     shapes = profile_shapes(signature, {})
     if provider == TENSORRT:
         prefix = "trt"
@@ -87,10 +90,6 @@ def golden_to_replay(manifest: Manifest, variant: Variant) -> tuple[GoldenFile, 
 def within_profile(entry: GoldenFile, profile: Mapping[str, Axis]) -> bool:
     sizes = re.findall(r"(\S+)=([0-9]{1,18})", entry.shape)
     return all(profile[axis].min <= int(size) <= profile[axis].max for axis, size in sizes if axis in profile)
-
-
-def default_cache() -> Path:
-    return Path(os.environ.get("ORTSHIP_CACHE") or platformdirs.user_cache_dir("ortship"))
 
 
 def _target(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import importlib
+import importlib.util
 import threading
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -58,7 +58,7 @@ class Machine:
 
 def this_machine(wanted: Collection[str] | None = None) -> Machine:
     """Look at this host. Only the `wanted` providers are looked into, so that a CPU service never starts CUDA."""
-    providers = {*ort.get_available_providers(), *filter(_plugin_package, _PLUGIN_PACKAGES)}
+    providers = {*ort.get_available_providers(), *filter(_has_plugin, _PLUGIN_PACKAGES)}
     inspected = [name for name in NVIDIA_PROVIDERS if name in providers and (wanted is None or name in wanted)]
     gpus = nvidia.nvidia_gpus() if inspected else ()
     runtimes = {name: version for name in inspected if gpus and (version := runtime_version(name))}
@@ -69,8 +69,8 @@ def runtime_version(provider: str) -> str | None:
     """The release of TensorRT or TensorRT-RTX that a provider would run engines with."""
     if provider == TENSORRT and (library := linked_tensorrt()):
         return nvidia.load_tensorrt(library)
-    if provider == TENSORRT_RTX and (package := _plugin_package(provider)):
-        bundled = sorted(Path(package.get_library_path()).parent.glob("*tensorrt_rtx[._]*"))
+    if provider == TENSORRT_RTX and _has_plugin(provider):
+        bundled = sorted(Path(_plugin_library(provider)).parent.glob("*tensorrt_rtx[._]*"))
         return next(filter(None, (nvidia.library_version(path) for path in bundled if "onnx" not in path.name)), None)
     return None
 
@@ -82,12 +82,12 @@ def linked_tensorrt() -> str | None:
 
 def plugin_devices(provider: str) -> list[Any] | None:
     """The devices of a plugin provider, registering it on first use. None for a provider that is built in."""
-    if not (package := _plugin_package(provider)):
+    if not _has_plugin(provider):
         return None
     with _registering:
         if not _devices_of(provider):
             try:
-                ort.register_execution_provider_library(provider, package.get_library_path())
+                ort.register_execution_provider_library(provider, _plugin_library(provider))
             except Exception as error:  # ONNX Runtime's errors share no narrower base
                 if "already registered" not in str(error):
                     raise DeviceError(f"The library of {provider} did not load: {error}") from None
@@ -96,12 +96,16 @@ def plugin_devices(provider: str) -> list[Any] | None:
 
 def _devices_of(provider: str) -> list[Any]:
     devices = [device for device in ort.get_ep_devices() if device.ep_name == provider]
-    return [device for device in devices if provider != OPENVINO or device.ep_metadata.get("ov_device") == "CPU"]
+    if provider == OPENVINO:
+        return [device for device in devices if device.ep_metadata.get("ov_device") == "CPU"]
+    return sorted(devices, key=lambda device: int(device.ep_options.get("device_id", 0)))
 
 
 @functools.cache
-def _plugin_package(provider: str) -> Any:
-    try:
-        return importlib.import_module(_PLUGIN_PACKAGES[provider]) if provider in _PLUGIN_PACKAGES else None
-    except (ImportError, OSError):
-        return None
+def _has_plugin(provider: str) -> bool:
+    """Found without importing it: a plugin's package may load hundreds of megabytes of libraries as it is imported."""
+    return provider in _PLUGIN_PACKAGES and importlib.util.find_spec(_PLUGIN_PACKAGES[provider]) is not None
+
+
+def _plugin_library(provider: str) -> str:
+    return str(importlib.import_module(_PLUGIN_PACKAGES[provider]).get_library_path())

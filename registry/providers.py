@@ -136,7 +136,9 @@ def _default_options(provider: str, device_id: int) -> dict[str, str]:
             "cudnn_conv_algo_search": "HEURISTIC",  # EXHAUSTIVE searches at each new shape; DEFAULT is the slow path
             "use_tf32": "0",  # TF32 rounds like fp16, which is not what the fp32 variant was measured as
         }
-    if provider in (TENSORRT, TENSORRT_RTX, DML):
+    if provider == TENSORRT_RTX:
+        return {"device_id": str(device_id), "enable_cuda_graph": "0"}  # a captured graph needs fixed shapes
+    if provider in (TENSORRT, DML):
         return {"device_id": str(device_id)}
     if provider == COREML:
         return {"ModelFormat": "MLProgram"}  # the older format computes in fp16 whatever the graph says

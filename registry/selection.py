@@ -6,14 +6,13 @@ and golden replay checks it. Every other variant must have passed there, or be a
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from registry import engines, gates
-from registry.attached import files_digest
 from registry.errors import DeviceError, GateError, InputError
 from registry.machine import Machine, this_machine
 from registry.manifest import CPU, Evidence, GoldenFile, Manifest, Tolerance, Variant
@@ -34,6 +33,9 @@ from registry.providers import (
     target_for,
 )
 
+log = logging.getLogger("ortship")
+
+_UNMEASURED = "it has not been measured on this provider (run `ortship verify` on this host)"
 _TRIED = {"auto": (TENSORRT, TENSORRT_RTX, CUDA, DML, OPENVINO, CPU), "tensorrt": (TENSORRT, TENSORRT_RTX)}
 
 
@@ -58,7 +60,6 @@ def plan(
     providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
     variant: str | None = None,
     plugins: Sequence[str | os.PathLike[str]] = (),
-    cache: Path | None = None,
     machine: Machine | None = None,
 ) -> Plan:
     """What to try, in order. With a device or providers given, every choice is on it. Raises where there is none."""
@@ -70,7 +71,7 @@ def plan(
     own = None if providers is None else explicit_target(providers)
     targets = [own] if own else [target_for(name, number) for name in _TRIED.get(kind) or [DEVICES[kind]]]
     machine = machine or this_machine([target.provider for target in targets])
-    asked = _Request(manifest, machine, variant, engines.plugin_paths(plugins), cache, own, kind == "auto" and not own)
+    asked = _Request(manifest, machine, variant, engines.plugin_paths(plugins), own, kind == "auto" and not own)
 
     obstacles = {target.provider: machine.obstacle(target.provider, target.device_id) for target in targets}
     passed_over = [f"{target.label}: {obstacles[target.provider]}" for target in targets if obstacles[target.provider]]
@@ -84,10 +85,11 @@ def plan(
         else:
             choices.append(_choice(asked, name, target))
     if not choices:
-        stuck = variant is not None and manifest.variants[variant].kind == "engine"
-        raise (DeviceError if stuck else GateError)(
-            f"{variant or 'No variant'} {_verb(variant)}: {'; '.join(passed_over)}."
-        )
+        an_engine = variant is not None and manifest.variants[variant].kind == "engine"
+        subject = f"{variant} cannot" if variant else "No variant can"
+        raise (DeviceError if an_engine else GateError)(f"{subject} be served here. {'; '.join(passed_over)}.")
+    if asked.auto and choices[0].target.provider in CPU_PROVIDERS:
+        _warn_of_idle_gpu_build(machine, obstacles)
     return Plan(tuple(choices), tuple(passed_over))
 
 
@@ -135,13 +137,14 @@ class _Request:
     machine: Machine
     variant: str | None
     plugins: tuple[str, ...]
-    cache: Path | None
     own: Target | None  # the caller's list of providers
     auto: bool
 
 
-def _verb(variant: str | None) -> str:
-    return "cannot be served here" if variant else "can be served here"
+def _warn_of_idle_gpu_build(machine: Machine, obstacles: Mapping[str, str | None]) -> None:
+    """Whoever installed a GPU provider expects a GPU."""
+    if idle := [name for name in (CUDA, TENSORRT_RTX) if name in machine.providers and obstacles[name]]:
+        log.warning("Serving on the CPU although %s is installed: %s.", idle[0], obstacles[idle[0]])
 
 
 def _candidates(asked: _Request, targets: Sequence[Target]) -> Iterator[tuple[str, Target]]:
@@ -177,24 +180,21 @@ def _objection(asked: _Request, name: str, target: Target) -> str | None:
         return _no_gain_on_openvino(asked, evidence)
     measured = variant.status == "passed" and (provider == CPU or (evidence and evidence.status == "passed"))
     if not (measured or name in ("onnx", asked.variant)):
-        return "it has not been measured on this provider (run `ortship verify` on this host)"
+        return _UNMEASURED
     return None
 
 
 def _evidence_for(variant: Variant, target: Target, machine: Machine) -> Evidence | None:
     """The latest evidence from this very hardware, else a pass from other hardware, else a failure there."""
-    found = [item for item in reversed(variant.evidence) if item.provider == target.provider]
     here = machine.gpus[target.device_id].name if target.provider in NVIDIA_PROVIDERS else machine.cpu
-    return min(found, key=lambda item: ((item.host.gpu or item.host.cpu) != here, _rank(item, here)), default=None)
-
-
-def _rank(evidence: Evidence, here: str) -> bool:
-    return (evidence.host.gpu or evidence.host.cpu) != here and evidence.status != "passed"
+    found = [item for item in reversed(variant.evidence) if item.provider == target.provider]
+    local = [item for item in found if (item.host.gpu or item.host.cpu) == here]
+    return next(iter(local or [item for item in found if item.status == "passed"] or found), None)
 
 
 def _no_gain_on_openvino(asked: _Request, evidence: Evidence | None) -> str | None:
     if evidence is None or evidence.status != "passed" or evidence.latency is None:
-        return "it has not been measured on this provider (run `ortship verify` on this host)"
+        return _UNMEASURED
     rivals = [
         item.latency.p50_ms
         for name, variant in asked.manifest.variants.items()
@@ -210,10 +210,8 @@ def _choice(asked: _Request, name: str, target: Target) -> Choice:
     if variant.needs:
         target = engines.stored_engine_target(variant.needs, manifest.signature, target.device_id, asked.plugins)
     elif target.provider in ENGINE_PROVIDERS.values():
-        release = f"{target.label.replace(':', '-')}-{asked.machine.runtimes.get(target.provider)}"
-        folder = (asked.cache or engines.default_cache()) / "tensorrt" / f"{files_digest(variant)}-{release}"
         target = engines.build_at_load_target(
-            target.provider, manifest.signature, target.device_id, asked.plugins, folder
+            variant, manifest.signature, target.provider, asked.machine, target.device_id, asked.plugins
         )
     if asked.own:
         (provider, options), *rest = asked.own.providers

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnxruntime as ort
 
+from registry.arena import Traffic, request_size
 from registry.errors import BundleError, DeviceError, InputError
 from registry.hardware import cpu_quota, describe_host
 from registry.machine import plugin_devices, runtime_version, this_machine
@@ -65,8 +67,9 @@ class Session:
     threads: int
     device_type: str
     device_id: int
-    run_options: Any
+    run_options: Any  # they shrink the arena; `run` passes them only where the traffic calls for that
     outputs: list[str]
+    traffic: Traffic = field(default_factory=Traffic)
 
     @property
     def provider(self) -> str:
@@ -81,7 +84,8 @@ class Session:
     def run(self, feeds: Feeds) -> Outputs:
         if self.target.limits:
             self._check_profile(feeds)
-        return dict(zip(self.outputs, self.ort.run(self.outputs, feeds, self.run_options), strict=True))
+        options = self._options_for(request_size(feeds))
+        return dict(zip(self.outputs, self.ort.run(self.outputs, feeds, options), strict=True))
 
     def bind(self, constants: Feeds) -> Run:
         """Copy `constants` to the device once. The result takes the other inputs, from one thread at a time."""
@@ -97,10 +101,13 @@ class Session:
                 binding.bind_cpu_input(name, np.asarray(array, order="C"))
             for name in self.outputs:
                 binding.bind_output(name, self.device_type, self.device_id)
-            self.ort.run_with_iobinding(binding, self.run_options)
+            self.ort.run_with_iobinding(binding, self._options_for(request_size(constants) + request_size(feeds)))
             return dict(zip(self.outputs, binding.copy_outputs_to_cpu(), strict=True))
 
         return run
+
+    def _options_for(self, size: int) -> Any:
+        return self.run_options if self.traffic.calls_for_shrinking(size) else None
 
     def _check_profile(self, feeds: Feeds) -> None:
         if outside := self.target.outside_profile(feeds):
@@ -174,7 +181,7 @@ def _open_on_device(model: Path | bytes, target: Target, options: ort.SessionOpt
     try:
         session = _create(model, options, _prepare(target, options))
     except Exception as error:
-        raise DeviceError(f"{target.label} did not open: {str(error).strip()} {_hint(provider)}".strip()) from None
+        raise DeviceError(f"{target.label} did not open: {_cause(error)}. {_hint(provider)}") from None
     if (opened := session.get_providers()[0]) != provider:
         raise DeviceError(f"{target.label} did not open, and ONNX Runtime fell back to {opened}. {_hint(provider)}")
     return session
@@ -195,7 +202,9 @@ def _prepare(target: Target, options: ort.SessionOptions) -> list[Any] | None:
         return list(target.providers)
     if target.device_id >= len(devices):
         raise DeviceError(f"{target.provider} is installed but offers {len(devices) or 'no'} device here.")
-    options.add_provider_for_devices([devices[target.device_id]], settings)
+    options.add_provider_for_devices(
+        [devices[target.device_id]], {k: v for k, v in settings.items() if k != "device_id"}
+    )
     return None
 
 
@@ -209,7 +218,13 @@ def _create(model: Path | bytes, options: ort.SessionOptions, providers: list[An
     return ort.InferenceSession(source, options, providers=providers, enable_fallback=0, read_config_from_model=0)
 
 
+def _cause(error: Exception) -> str:
+    """ONNX Runtime's message without the source files and C++ signatures that it starts with."""
+    text = " ".join(str(error).split())
+    return re.split(r"\[ONNXRuntimeError\] : \d+ : \w+ : | was false\. ", text)[-1][-600:].rstrip(". ")
+
+
 def _hint(provider: str) -> str:
     if provider in NVIDIA_PROVIDERS:
-        return "The usual cause is a missing or mismatched CUDA, cuDNN or TensorRT library; run `ortship doctor`."
-    return "Check the device's driver, and run `ortship doctor`."
+        return "The usual cause is a missing or mismatched CUDA, cuDNN or TensorRT library."
+    return "The usual cause is a missing driver, or a container that was not given the device."

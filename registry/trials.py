@@ -1,6 +1,5 @@
 """Measure a variant on every provider of this host that can run it. An export and `verify` both do it here."""
 
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,8 +16,6 @@ from registry.providers import CUDA, DML, ENGINE_PROVIDERS, OPENVINO, Target, ta
 from registry.selection import tolerance_on, unsuited
 from registry.session import open_session
 from registry.tensors import Feeds
-
-log = logging.getLogger("ortship")
 
 # The providers that device="auto" chooses among. The CPU comes first: its evidence decides an ONNX variant's status.
 AUTO_PROVIDERS = (CPU, OPENVINO, CUDA, DML, *ENGINE_PROVIDERS.values())
@@ -37,6 +34,8 @@ def targets_here(
     providers: Sequence[str] = AUTO_PROVIDERS,
     device_id: int = 0,
     plugins: Sequence[str] = (),
+    *,
+    build_at_load: bool = False,
 ) -> tuple[list[Target], list[str]]:
     """Where a variant can be measured on this host; and, for an engine that cannot be, why not."""
     if variant.model is None or variant.kind == "checkpoint":
@@ -46,10 +45,23 @@ def targets_here(
         if reason := engines.misfit(variant.needs, machine, device_id, plugins):
             return [], [reason]
         return [engines.stored_engine_target(variant.needs, signature, device_id, plugins)], []
-    usable = [
-        name for name in suited if name not in ENGINE_PROVIDERS.values() and not machine.obstacle(name, device_id)
-    ]
-    return [target_for(name, device_id) for name in usable], []
+    targets = []
+    for provider in (provider for provider in suited if not machine.obstacle(provider, device_id)):
+        if provider not in ENGINE_PROVIDERS.values():
+            targets.append(target_for(provider, device_id))
+        elif build_at_load:
+            targets.append(engines.build_at_load_target(variant, signature, provider, machine, device_id, plugins))
+    return targets, []
+
+
+def judged(variant: Variant, trial: Trial) -> Variant:
+    """The first evidence decides: the CPU's for an ONNX variant, the GPU's for an engine."""
+    if not trial.evidence:
+        why = "; ".join(skipped.rstrip(".") for skipped in trial.skipped)
+        return variant.replace(status="unverified", reason=f"{why}. Run `ortship verify` on the target host.")
+    first = trial.evidence[0]
+    reason = "; ".join(filter(None, (*first.reasons, variant.reason)))
+    return variant.replace(status=first.status, reason=reason, evidence=trial.evidence)
 
 
 def measure_here(
@@ -63,13 +75,13 @@ def measure_here(
     typical: Feeds | None = None,
     metric: Scorer | None = None,
     baseline: Mapping[str, float] | None = None,
-    providers: Sequence[str] = AUTO_PROVIDERS,
-    device_id: int = 0,
     plugins: Sequence[str | os.PathLike[str]] = (),
+    targets: Sequence[Target] | None = None,
 ) -> Trial:
-    """Evidence from each provider that opens, the CPU's first. A provider that does not open gives none."""
-    machine = this_machine(providers)
-    targets, skipped = targets_here(variant, signature, machine, providers, device_id, engines.plugin_paths(plugins))
+    """Evidence from each target that opens; by default, those that device="auto" chooses among, the CPU first."""
+    skipped: list[str] = []
+    if targets is None:
+        targets, skipped = targets_here(variant, signature, this_machine(), plugins=engines.plugin_paths(plugins))
     evidence = []
     for target in targets:
         fitting = [sample for sample in samples if not target.outside_profile(sample.inputs)]
@@ -82,10 +94,7 @@ def measure_here(
             skipped.append(str(error))
             continue
         except BundleError as error:
-            host = describe_host(threads or cpu_quota())
-            evidence.append(
-                Evidence(provider=CPU, status="failed", reasons=(str(error),), host=host, measured_at=now())
-            )
+            evidence.append(_rejected(str(error), threads or cpu_quota()))
             continue
         measured = measure(
             session.run,
@@ -102,3 +111,7 @@ def measure_here(
         evidence.append(measured.replace(host=session.host))
         del session  # before the next one opens: two copies of a large model may not fit
     return Trial(tuple(evidence), tuple(skipped))
+
+
+def _rejected(reason: str, threads: int) -> Evidence:
+    return Evidence(provider=CPU, status="failed", reasons=(reason,), host=describe_host(threads), measured_at=now())

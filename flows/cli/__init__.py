@@ -3,13 +3,16 @@
 import click
 
 from flows.cli.encoder import export_encoder
+from flows.cli.engine import build_engine
 from flows.cli.student import export_student
 from registry.cli.cache import cache
 from registry.cli.compare import compare
+from registry.cli.doctor import doctor
 from registry.cli.history import history
 from registry.cli.promote import promote, rollback
 from registry.cli.pull import pull
 from registry.cli.show import show
+from registry.cli.verify import verify
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -25,6 +28,9 @@ def main() -> None:
 main.add_command(export_student)
 main.add_command(export_encoder)
 main.add_command(show)
+main.add_command(verify)
+main.add_command(doctor)
+main.add_command(build_engine)
 main.add_command(pull)
 main.add_command(cache)
 main.add_command(promote)

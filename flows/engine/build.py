@@ -112,7 +112,7 @@ def _request(runtime: Runtime, onnx: Path, scratch: Path, shapes: object, option
 
 
 def _run_worker(request: dict[str, Any], log: Path, timeout: float) -> dict[str, Any]:
-    command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py")), json.dumps(request)]
+    command = [sys.executable, "-P", "-Wignore", str(Path(__file__).with_name("worker.py")), json.dumps(request)]
     with log.open("wb") as stream:
         try:
             status = subprocess.run(command, stdout=stream, stderr=stream, timeout=timeout).returncode

@@ -60,9 +60,8 @@ def _load_plugin(trt: Any, library: str) -> None:
 
 
 def _parser_error(error: Any) -> str:
-    return (
-        f"{error.desc()} (node {error.node_name()!r}, {error.node_operator()})" if error.node() >= 0 else error.desc()
-    )
+    place = f" (node {error.node_name()!r}, {error.node_operator()})" if error.node() >= 0 else ""
+    return f"{error.desc()}{place}"
 
 
 def _configure(trt: Any, builder: Any, request: Request) -> Any:
@@ -81,9 +80,7 @@ def _configure(trt: Any, builder: Any, request: Request) -> Any:
 def _add_profile(builder: Any, network: Any, config: Any, shapes: dict[str, list[list[int]]]) -> None:
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
     if sizing := [tensor.name for tensor in inputs if tensor.is_shape_tensor]:
-        raise Refusal(
-            f"the values of the inputs {sizing} decide a shape; make them constants, or read a tensor's shape"
-        )
+        raise Refusal(f"the values of the inputs {sizing} decide a shape; use constants, or a tensor's own shape")
     if dynamic := [tensor.name for tensor in inputs if -1 in tuple(tensor.shape)]:
         profile = builder.create_optimization_profile()
         for name in dynamic:

@@ -1,0 +1,30 @@
+"""The options that say where a model runs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from registry.errors import InputError
+
+plugin_option = click.option(
+    "--plugin",
+    "plugins",
+    multiple=True,
+    type=click.Path(exists=True, dir_okay=False),
+    help="A TensorRT plugin library that an engine needs.",
+)
+
+
+def device_option(help: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return click.option("--device", metavar="DEVICE", default="auto", callback=_checked, help=help)
+
+
+def _checked(_context: click.Context, _option: click.Parameter, device: str) -> str:
+    from registry.providers import parse_device
+
+    try:
+        parse_device(device)
+    except InputError as error:
+        raise click.BadParameter(str(error)) from None
+    return device

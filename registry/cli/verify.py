@@ -1,0 +1,76 @@
+"""`ortship verify`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import click
+
+from registry.cli.command import Result, reports, table
+from registry.cli.device import device_option, plugin_option
+from registry.cli.evidence import evidence_json
+from registry.escape import one_line
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+    from registry.manifest import Manifest
+    from registry.verify import Verification
+
+
+@click.command()
+@click.argument("uri")
+@device_option("Measure on this device only. By default, on every provider that opens.")
+@click.option("--variants", metavar="NAME,...", default="", help="Measure only onnx and these.")
+@click.option("--threads", type=click.IntRange(1, 1024), help="By default, the CPUs that this process may use.")
+@plugin_option
+@click.option("--no-attach", is_flag=True, help="Only show the evidence; needs no right to write.")
+@reports
+def verify(
+    uri: str, device: str, variants: str, threads: int | None, plugins: tuple[str, ...], no_attach: bool
+) -> Result:
+    """Measure a version on this host, and attach the evidence to it.
+
+    Run it where the GPU is: an engine or fp16 is chosen for a GPU only after it has passed on that provider.
+    The bundle does not change. The exit status is 1 where onnx fails here.
+    """
+    from registry import verify as verifying
+    from registry.bundle import open_bundle
+    from registry.reference import is_reference
+
+    store = None
+    if is_reference(uri):
+        from registry.store import Store
+
+        store = Store()
+    bundle = open_bundle(uri, store=store)
+    names = {name.strip().lower() for name in variants.split(",")} - {""}
+    found = verifying.verify(bundle, device=device, variants=names, threads=threads, plugins=plugins)
+    outcome = "Nothing was attached" + (": a folder has no version to attach it to." if store is None else ".")
+    if attached := store is not None and not no_attach:
+        bundle, outcome = verifying.attach(store, bundle, found), f"Attached to {bundle.label}."
+    data = evidence_json(bundle.name, bundle.version, bundle.manifest) | {
+        "passed": found.passed,
+        "attached": attached,
+        "measured": {name: [e.model_dump(mode="json") for e in trial.evidence] for name, trial in found.trials.items()},
+        "skipped": {name: list(trial.skipped) for name, trial in found.trials.items() if trial.skipped},
+    }
+    return Result(data, [*_lines(bundle.manifest, found), one_line(outcome)], ok=found.passed)
+
+
+def _lines(manifest: Manifest, found: Verification) -> list[str | Table]:
+    from registry import summary
+    from registry.providers import device_name
+
+    figures = {"rel_l2_worst": "rel L2", "cosine_mean": "cosine", "rollout_rel_l2": "rollout", "p50_ms": "p50"}
+    if manifest.rollout is None:
+        del figures["rollout_rel_l2"]
+    rows, remarks = [], []
+    for name, trial in found.trials.items():
+        for evidence in trial.evidence:
+            cells = summary.cells(summary.Row(name, manifest.variants[name], evidence, None))
+            device, hardware = device_name(evidence.provider), evidence.host.gpu or evidence.host.cpu
+            rows.append([name, device, evidence.status, *(cells.get(key, "") for key in figures), hardware])
+            remarks += [f"{name} on {device}: {reason}" for reason in evidence.reasons]
+        remarks += [f"{name}, not measured: {reason}" for reason in trial.skipped]
+    return [table(["variant", "on", "status", *figures.values(), "hardware"], rows), *map(one_line, remarks)]
