@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-EXTRAS ?= export,cpu,tensorrt-rtx,s3,dev
+EXTRAS ?= export,cpu,tensorrt-rtx,s3,ja,dev
 TORCH ?= 2.13.0
 TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 

@@ -99,8 +99,8 @@ def _cpu_latency(variant: Variant | None) -> float | None:
 
 
 def _golden_calls(job: Job, texts: Sequence[Sequence[str]]) -> list[Sample]:
-    calls = zip(job.evaluation, job.expected, chain(texts, repeat(())), strict=False)
-    return [Sample(feeds, outputs, tuple(rows)) for feeds, outputs, rows in calls]
+    calls = zip(job.evaluation, chain(texts, repeat(())), strict=False)
+    return [Sample(feeds, job.reference(feeds), tuple(rows)) for feeds, rows in calls]
 
 
 def _scorer(metric: Metric) -> Scorer:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from registry.manifest import Candidate, EngineNeeds, Signature
-from registry.tensors import Feeds, Outputs, Run
+from registry.tensors import Feeds, Run
 
 if TYPE_CHECKING:
     import torch
@@ -27,7 +27,6 @@ class Job:
     search: Sequence[Feeds]
     evaluation: Sequence[Feeds]  # the recipe's own first and in order, then any probes
     notes: Sequence[str] = ()
-    expected: Sequence[Outputs] = ()  # the checkpoint's outputs for the evaluation samples
     probe_sizes: Sequence[Mapping[str, int]] = ()  # more axis sizes to check an exporter at; not stored
 
 

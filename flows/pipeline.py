@@ -7,8 +7,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from registry.bundle import open_bundle
-
+from flows.engine.build import engine_profile
 from flows.evaluate import evaluate_checkpoint, preference_of
 from flows.job import Job
 from flows.prepare import describe_source, prepare, untouched_random_state
@@ -20,6 +19,7 @@ from flows.rollout import with_visited_states
 from flows.settings import Settings, check_tolerances, settings_from
 from flows.tracking import export_run
 from flows.variants import make_variant, plan_variants
+from registry.bundle import open_bundle
 from registry.errors import GateError
 from registry.files import describe_file
 from registry.golden import write_golden
@@ -53,6 +53,7 @@ def run(recipe: Recipe, name: str, settings: Settings) -> Exported:
     with untouched_random_state():
         job = prepare(recipe)
         check_tolerances(recipe.tolerances)
+        engine_profile(job.signature, settings.engine)  # a mistyped axis is refused now, not after the long steps
         store, key = Store(), work_key(recipe, job, settings)
         if settings.reuse and (version := find_version(store, name, key)):
             manifest = open_bundle(f"models:/{name}/{version}", store=store).manifest
@@ -72,14 +73,14 @@ def run(recipe: Recipe, name: str, settings: Settings) -> Exported:
 
 def build_bundle(root: Path, recipe: Recipe, job: Job, settings: Settings) -> Manifest:
     extras = recipe._extras
-    names, skipped = plan_variants(settings.variants)
+    names, skipped = plan_variants(settings)
     notes = (*extras.notes, *job.notes, *skipped)
     for note in notes:
         log.info("Note: %s", note)
     yardstick, checkpoint = evaluate_checkpoint(root, recipe, job, settings)
-    if extras.rollout:
+    if extras.rollout and names != ["onnx"]:
         with step("Collecting the states that rollouts visit"):
-            job = with_visited_states(job, extras.rollout, yardstick.samples, quantized=names != ["onnx"])
+            job = with_visited_states(job, extras.rollout)
     variants = {"checkpoint": checkpoint}
     for name in names:
         variants[name] = make_variant(name, root, variants, recipe, job, settings, yardstick)

@@ -34,13 +34,10 @@ def golden_rollouts(job: Job, rollout: Rollout) -> list[Sample]:
     return samples
 
 
-def with_visited_states(job: Job, rollout: Rollout, golden: Sequence[Sample], quantized: bool) -> Job:
+def with_visited_states(job: Job, rollout: Rollout) -> Job:
     """Calibrate and search on the states at every step's time, not on noise alone."""
 
     def states(starts: Sequence[Feeds]) -> list[Feeds]:
         return [call.inputs for start in starts for call in visit(job.reference, start, rollout)]
 
-    # One call of each rollout is enough to choose an exporter; the variant is then measured on all of them.
-    calls = [sample for sample in golden if sample.states]
-    job = replace(job, evaluation=[call.inputs for call in calls], expected=[dict(call.outputs) for call in calls])
-    return replace(job, calibration=states(job.calibration), search=states(job.search)) if quantized else job
+    return replace(job, calibration=states(job.calibration), search=states(job.search))

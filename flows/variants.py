@@ -2,7 +2,7 @@
 
 import gc
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from flows.engine.build import build_engine, missing_runtime
@@ -17,12 +17,13 @@ from flows.recipe import Recipe
 from flows.settings import LINEAGE, Settings, tolerance_for, with_parents
 from registry.files import describe_folder
 from registry.manifest import Tolerance, Variant
-from registry.trials import Trial
+from registry.trials import judged
 
 
-def plan_variants(asked: Sequence[str]) -> tuple[list[str], list[str]]:
+def plan_variants(settings: Settings) -> tuple[list[str], list[str]]:
     """The variants to build, parents first, and a note for what cannot be built here."""
-    if any(map(_is_engine, asked)) and (why := missing_runtime()):
+    asked = settings.variants
+    if any(map(_is_engine, asked)) and (why := missing_runtime(settings.engine)):
         return with_parents([name for name in asked if not _is_engine(name)]), [f"There is no engine: {why}"]
     return with_parents(asked), []
 
@@ -65,7 +66,7 @@ def make_variant(
     )
     if built.model:
         with step(f"Measuring {name}"):
-            variant = _judged(variant, yardstick.measure(root, variant, settings.engine.plugins))
+            variant = judged(variant, yardstick.measure(root, variant, settings.engine.plugins))
     if name == "onnx" and built.reason:  # the exporter's probes reach shapes that no golden sample has
         variant = variant.replace(status="failed", reason=built.reason)
     if variant.status == "failed":
@@ -81,7 +82,9 @@ def _build(
     name: str, parent: Path, folder: Path, job: Job, tolerance: Tolerance, settings: Settings, yardstick: Yardstick
 ) -> Built:
     if name == "onnx":
-        return export_onnx(job, folder, tolerance, exporter=settings.exporter, opset=settings.opset)
+        return export_onnx(
+            job, folder, tolerance, exporter=settings.exporter, opset=settings.opset, samples=yardstick.samples
+        )
     if _is_engine(name):
         return build_engine(parent, folder, job.signature, settings.engine)
     rollout = yardstick.rollout
@@ -89,14 +92,4 @@ def _build(
         return build_int8(parent, folder, job, tolerance, settings.quantize, threads=yardstick.threads, rollout=rollout)
     if name == "qdq":
         return build_qdq(parent, folder, job, settings.quantize)
-    return build_fp16(parent, folder, job)
-
-
-def _judged(variant: Variant, trial: Trial) -> Variant:
-    """The first evidence decides: the CPU's for an ONNX variant, the GPU's for an engine."""
-    if not trial.evidence:
-        why = "; ".join(skipped.rstrip(".") for skipped in trial.skipped)
-        return variant.replace(status="unverified", reason=f"{why}. Run `ortship verify` on the target host.")
-    first = trial.evidence[0]
-    reason = "; ".join(filter(None, (*first.reasons, variant.reason)))
-    return variant.replace(status=first.status, reason=reason, evidence=trial.evidence)
+    return build_fp16(parent, folder, job, threads=yardstick.threads)

@@ -14,8 +14,8 @@ from registry.rollout import roll_out
 from registry.tensors import Array
 
 if TYPE_CHECKING:
+    from registry.live import Live
     from registry.model import Model
-    from registry.watch import Live
 
 log = logging.getLogger("ortship")
 

@@ -53,9 +53,8 @@ def export_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
         chosen = {key: others.pop(key) for key in ("threads", "exporter", "opset", "quantize", "engine")}
         try:
-            settings = Settings(
-                variants or DEFAULT_VARIANTS, parse_tolerances(tolerances), reuse=not no_reuse, **chosen
-            )
+            limits = parse_tolerances(tolerances)
+            settings = Settings(variants or DEFAULT_VARIANTS, limits, reuse=not no_reuse, **chosen)
         except InputError as error:
             raise click.UsageError(one_line(error)) from None
         return command(settings=settings, **others)
