@@ -1,0 +1,152 @@
+"""Make new inputs from a few samples: other sizes and other values, of the same kind.
+
+Masks stay masks, ids stay among those seen, positions still count up and lengths still fit their axis.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from flows.prepare.axes import BATCH, Axes, Sizes, sizes_of
+from registry.tensors import Array, Feeds
+
+Kind = Literal["mask", "positions", "lengths", "ids", "values"]
+
+_STUDIED = 16  # samples
+_NOISE = 0.2  # relative
+_REPLACED_IDS = 0.3
+_BLOCKED = -1e4  # an additive mask holds 0 and values at or under this
+
+
+@dataclass(frozen=True)
+class Habit:
+    """What the samples show of one input."""
+
+    kind: Kind
+    values: Array  # a mask's "keep" and "skip"; ids that may go anywhere; else the lowest and the highest
+    axis: str = ""  # the one that lengths count along
+
+
+@dataclass(frozen=True)
+class Deriver:
+    axes: Axes
+    habits: dict[str, Habit]
+    random: np.random.Generator
+
+    def derive(self, source: Feeds, sizes: Sizes, *, padded: bool = False, vary: bool = True) -> Feeds:
+        """`source` at other sizes. `vary` changes its values, and `padded` pads the masks that have no padding."""
+        before = sizes_of(self.axes, source)
+        picks = {axis: self._pick(axis, size, sizes[axis]) for axis, size in before.items()}
+        feeds = {}
+        for name, array in source.items():
+            habit, dims = self.habits[name], self.axes.get(name, {})
+            for dim, axis in dims.items():
+                array = array.take(picks[axis], axis=dim)
+            if habit.kind == "mask":
+                array = _mask(array, habit, padded)
+            elif habit.kind == "positions":
+                array = np.broadcast_to(habit.values[0] + np.arange(array.shape[-1]), array.shape)
+            elif habit.kind == "lengths":
+                array = np.ceil(array * sizes[habit.axis] / before[habit.axis])
+            elif vary:
+                array = self._ids(array, habit) if habit.kind == "ids" else self._values(array, habit)
+            feeds[name] = np.array(array, source[name].dtype, order="C")
+        return feeds
+
+    def extremes(self, source: Feeds) -> list[tuple[str, Feeds]]:
+        """Values unlike the samples', to take the other side of a branch on a value. The module may reject them."""
+        found: list[tuple[str, Feeds]] = []
+        for name, array in source.items():
+            kind = self.habits[name].kind
+            if kind == "mask":
+                changes = {"with no padding": np.full_like(array, self.habits[name].values[0])}
+            elif array.dtype.kind == "f":
+                changes = {"negated": -array, "made positive": abs(array), "made negative": -abs(array)}
+                changes |= {"times 100": array * 100, "divided by 100": array / 100}
+            elif array.dtype.kind == "b":
+                changes = {"inverted": ~array}
+            else:
+                changes = {"halved": array // 2, "plus 1": array + 1} if kind == "ids" else {}
+            found += [
+                (f"{name} {how}", {**source, name: np.asarray(changed, array.dtype)})
+                for how, changed in changes.items()
+                if not np.array_equal(changed, array)
+            ]
+        return found
+
+    def _pick(self, axis: str, old: int, new: int) -> Array:
+        if axis == BATCH:
+            return np.resize(self.random.permutation(old), new)
+        return np.linspace(0, old - 1, new).round().astype(int)  # stretching keeps both ends, and padding in place
+
+    def _ids(self, array: Array, habit: Habit) -> Array:
+        chosen = np.isin(array, habit.values) & (self.random.random(array.shape) < max(_REPLACED_IDS, 2 / array.size))
+        return np.where(chosen, self.random.choice(habit.values, array.shape), array)
+
+    def _values(self, array: Array, habit: Habit) -> Array:
+        low, high = habit.values
+        if low == high:  # a dummy, such as torch.zeros
+            return (high or 1) * self.random.random(array.shape)
+        for dim in range(2, array.ndim) if array.ndim > 3 else ():  # an image is as good an image when shifted
+            array = np.roll(array, self.random.integers(array.shape[dim]), axis=dim)
+        return np.clip(array * (1 + _NOISE * self.random.standard_normal(array.shape)), low, high)
+
+
+def study(samples: Sequence[Feeds], axes: Axes, seed: int = 0) -> Deriver:
+    samples = samples[:: max(len(samples) // _STUDIED, 1)]
+    sizes = [sizes_of(axes, sample) for sample in samples]
+    habits = {name: _habit(name, [sample[name] for sample in samples], sizes) for name in samples[0]}
+    return Deriver(axes, habits, np.random.default_rng(seed))
+
+
+def _habit(name: str, arrays: Sequence[Array], sizes: Sequence[Sizes]) -> Habit:
+    first, seen = arrays[0], np.unique(np.concatenate([array.ravel() for array in arrays]))
+    if (mask := _mask_values(name, arrays, seen)) is not None:
+        return Habit("mask", mask)
+    if first.dtype.kind == "f" or (first.dtype.itemsize <= 2 and first.dtype.kind != "b"):  # pixels and audio too
+        return Habit("values", seen[[0, -1]].astype(float))
+    if first.ndim and first.shape[-1] > 2 and seen[0] in (0, 1, 2) and all(_counts_up(a, seen[0]) for a in arrays):
+        return Habit("positions", seen[:1])
+    for axis in sizes[0] if first.ndim <= 1 else ():
+        slack = [size[axis] - int(array.max()) for array, size in zip(arrays, sizes, strict=True)]
+        if axis != BATCH and min(slack) >= 0 and (max(slack) == 0 or "len" in name.lower()):
+            return Habit("lengths", seen, axis)
+    # What starts or ends a row is a special token or padding, and stays where it is.
+    ends = [array[..., [0, -1]].ravel() for array in arrays if array.ndim > 1]
+    ordinary = np.setdiff1d(seen, np.concatenate(ends)) if ends else seen
+    return Habit("ids", ordinary if len(ordinary) > 1 else seen)
+
+
+def _counts_up(array: Array, start: int) -> bool:
+    return bool((array == start + np.arange(array.shape[-1])).all())
+
+
+def _mask_values(name: str, arrays: Sequence[Array], seen: Array) -> Array | None:
+    """The value that keeps a position and the one that skips it, where the input is a mask."""
+    named = "mask" in name.lower()
+    if arrays[0].ndim == 0:
+        return None
+    if seen.dtype.kind == "f" and len(seen) == 2 and seen[1] == 0 and seen[0] <= _BLOCKED:
+        return seen[::-1]
+    if not np.isin(seen, (0, 1)).all():
+        return None
+    rows = [row for array in arrays for row in array.reshape(-1, array.shape[-1])[:64]]
+    in_runs = all(np.count_nonzero(row[1:] != row[:-1]) <= 2 for row in rows)
+    if not (named or seen.dtype.kind != "f" or (len(seen) == 2 and in_runs)):
+        return None
+    if len(seen) == 1 and not (named and (seen[0] or seen.dtype.kind == "b")):
+        return seen[[0, 0]]  # token types, or an additive mask that shows no padding
+    unpadded = [row for row in rows if row.min() == row.max()]
+    keep = np.concatenate(unpadded or rows).mean() >= 0.5
+    return np.array([keep, not keep], seen.dtype)
+
+
+def _mask(array: Array, habit: Habit, padded: bool) -> Array:
+    keep, skip = habit.values
+    rows = array.reshape(-1, array.shape[-1]).copy()
+    if padded and array.ndim > 1 and (rows == keep).all():
+        rows[-1, rows.shape[1] - rows.shape[1] // 3 :] = skip
+    rows[(rows == skip).all(axis=1), 0] = keep  # a row with nothing to attend to has no defined output
+    return rows.reshape(array.shape)

@@ -1,0 +1,104 @@
+"""Give any module the calling convention of a graph: tensors in order, and a flat tuple back."""
+
+import dataclasses
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from flows.failures import explain
+from flows.prepare.isolation import plain_torch
+from registry.errors import InputError
+from registry.tensors import Feeds, Outputs
+
+
+class Flat(nn.Module):
+    """`constants` are the samples' arguments that are not tensors; `outputs` renames the results in order."""
+
+    def __init__(
+        self, model: nn.Module, inputs: Sequence[str], constants: Mapping[str, Any], outputs: Sequence[str] | None
+    ) -> None:
+        super().__init__()
+        self.model, self.inputs, self.constants, self.outputs = model, tuple(inputs), dict(constants), outputs
+        self.training = False
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(value for _, value in self.leaves(*tensors) if isinstance(value, torch.Tensor))
+
+    def leaves(self, *tensors: torch.Tensor) -> list[tuple[str, Any]]:
+        return list(leaves(self.model(**dict(zip(self.inputs, tensors, strict=True)), **self.constants)))
+
+    def tensors(self, feeds: Feeds) -> tuple[torch.Tensor, ...]:
+        """Copies, because a module may write to its inputs."""
+        return tuple(torch.tensor(feeds[name]) for name in self.inputs)
+
+    def run(self, feeds: Feeds) -> Outputs:
+        found = [(path, value) for path, value in self._call(feeds) if isinstance(value, torch.Tensor)]
+        if not found:
+            raise InputError("The module returns no tensor. Return a tensor, or a tuple or dict of tensors.")
+        names = self.outputs or _output_names([path for path, _ in found], self.inputs)
+        if len(names) != len(found):
+            raise InputError(f"The recipe names {len(names)} outputs, but the module returns {len(found)} tensors.")
+        for name, (_, value) in zip(names, found, strict=True):
+            if value.is_complex() or value.layout != torch.strided:
+                raise InputError(f"The output {name!r} is complex or sparse. Return dense, real tensors.")
+        arrays = [(value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True) for _, value in found]
+        return {name: array.copy() for name, array in zip(names, arrays, strict=True)}
+
+    def left_out(self, feeds: Feeds) -> list[str]:
+        """The parts of the result that a graph cannot return."""
+        others = [(path, value) for path, value in self._call(feeds) if not isinstance(value, torch.Tensor)]
+        return [f"{path} ({type(value).__name__})" for path, value in others]
+
+    def _call(self, feeds: Feeds) -> list[tuple[str, Any]]:
+        with plain_torch():
+            tensors = self.tensors(feeds)
+            try:
+                return self.leaves(*tensors)
+            except Exception as error:
+                shapes = ", ".join(f"{name} {list(feeds[name].shape)}" for name in self.inputs)
+                raise InputError(f"The module does not run on {shapes}: {explain(error)}.") from error
+
+
+def leaves(result: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """What nested tuples, dicts and dataclasses hold, each with its path. None is skipped."""
+    if isinstance(result, Mapping):
+        items = list(result.items())
+    elif isinstance(result, tuple | list):
+        items = list(zip(getattr(result, "_fields", range(len(result))), result, strict=True))
+    elif dataclasses.is_dataclass(result):
+        items = [(field.name, getattr(result, field.name)) for field in dataclasses.fields(result)]
+    else:
+        if result is not None:
+            yield path or "output", result
+        return
+    for key, value in items:
+        parent = path or ("output" if isinstance(key, int) else "")
+        yield from leaves(value, f"{parent}_{key}" if parent else str(key))
+
+
+def check_arguments(module: nn.Module, names: Sequence[str]) -> None:
+    try:
+        signature = inspect.signature(module.forward)
+    except ValueError:  # a TorchScript module
+        return
+    parameters = signature.parameters.values()
+    takes = f"{type(module).__name__}.forward() takes {', '.join(signature.parameters) or 'no arguments'}"
+    unknown = [name for name in names if name not in signature.parameters]
+    if unknown and not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        raise InputError(f"The samples have the key {unknown[0]!r}, but {takes}. Keys are its argument names.")
+    try:
+        signature.bind(**dict.fromkeys(names))
+    except TypeError as error:
+        raise InputError(f"The samples do not fit: {error}. {takes}.") from None
+
+
+def _output_names(paths: Sequence[str], inputs: Sequence[str]) -> list[str]:
+    names: list[str] = []
+    for name in paths:
+        while name in inputs or name in names:  # a graph has one namespace
+            name += "_out"
+        names.append(name)
+    return names

@@ -1,0 +1,139 @@
+"""An ONNX file that stands in for the module, with samples from .npz files."""
+
+import zipfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from flows import onnx_files
+from flows.prepare.axes import BATCH, Axes, infer_axes, names_of
+from flows.prepare.samples import Layout
+from registry.errors import InputError, RegistryError
+from registry.session import open_session
+from registry.tensors import Array, Feeds, Outputs, Run
+
+_ROWS_A_SAMPLE = 8
+MAX_NPZ_BYTES = 2 * 2**30  # unpacked
+
+Shape = Sequence[int | str | None]  # None is a dynamic dimension with no name
+
+
+@dataclass(frozen=True)
+class Interface:
+    layout: Layout
+    shapes: Mapping[str, Shape]
+
+
+def read_interface(path: Path) -> Interface:
+    if not path.is_file():
+        raise InputError(f"There is no ONNX file at {path}. Check the path.")
+    model = onnx_files.load(path)
+    for tensor in onnx_files.tensors(model):
+        if isinstance(tensor, ir.ExternalTensor) and not Path(tensor.path).is_file():
+            raise InputError(
+                f"{path} keeps its weights in {tensor.location}, which is missing. Put it beside the file."
+            )
+    inputs = [value for value in model.graph.inputs if not value.is_initializer()]
+    for value in (*inputs, *model.graph.outputs):
+        if not isinstance(value.type, ir.TensorType) or value.type.dtype.numpy().kind not in "biuf":
+            raise InputError(f"{value.name!r} in {path} is a {value.type}. Only tensors of numbers can be measured.")
+    if shapeless := [value.name for value in inputs if value.shape is None]:
+        raise InputError(f"The input {shapeless[0]!r} of {path} has no declared shape. Export the file with one.")
+    shapes = {str(value.name): [_dimension(size) for size in value.shape or ()] for value in inputs}
+    dtypes = {str(value.name): value.dtype.numpy() for value in inputs if value.dtype}
+    return Interface(Layout(dtypes, {name: len(shape) for name, shape in shapes.items()}, {}), shapes)
+
+
+def run_file(path: Path) -> Run:
+    try:
+        session = open_session(path)
+    except RegistryError as error:
+        raise InputError(f"{path}: {error}") from None
+    session.run_options.log_severity_level = 4  # a rejected probe is an answer, not something to print
+
+    def run(feeds: Feeds) -> Outputs:
+        try:
+            return session.run(feeds)
+        except Exception as error:  # ONNX Runtime's errors share no narrower base
+            shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feeds.items())
+            raise InputError(f"{path.name} does not run on {shapes}: {' '.join(str(error).split())[:400]}") from None
+
+    return run
+
+
+def declared_axes(interface: Interface, samples: Sequence[Feeds]) -> Axes:
+    """The file's dynamic dimensions. Files often give each its own name or none, so equal sizes join them."""
+    varying = infer_axes(samples)
+    by_sizes: dict[tuple[object, ...], str] = {}
+    axes: dict[str, dict[int, str]] = {}
+    for name, shape in interface.shapes.items():
+        for dim, declared in enumerate(shape):
+            if isinstance(declared, int):
+                continue
+            sizes = tuple(sample[name].shape[dim] for sample in samples)
+            group = (sizes, dim)
+            if group not in by_sizes:
+                usual = BATCH if dim == 0 else varying.get(name, {}).get(dim)
+                choices = (declared if declared and declared.isidentifier() else None, usual, f"{name}_{dim}")
+                choices = (usual, *choices) if dim == 0 and "batch" in (declared or "").lower() else choices
+                by_sizes[group] = next(axis for axis in choices if axis and axis not in names_of(axes))
+            axes.setdefault(name, {})[dim] = by_sizes[group]
+    return axes
+
+
+def read_samples(samples: Any, interface: Interface) -> Any:
+    """Read the samples that are given as .npz files, and pass the others on."""
+    listed = [samples] if isinstance(samples, str | Path) else samples
+    if not isinstance(listed, Sequence):
+        return samples
+    return [
+        sample
+        for item in listed
+        for sample in (_read_npz(Path(item).expanduser(), interface) if isinstance(item, str | Path) else [item])
+    ]
+
+
+def _dimension(size: int | ir.SymbolicDim) -> int | str | None:
+    if isinstance(size, int):
+        return size if size > 0 else None
+    return size.value
+
+
+def _read_npz(path: Path, interface: Interface) -> list[Feeds]:
+    """One batch, which is cut into smaller ones, or a stack of samples along one more leading dimension."""
+    arrays, shapes = _arrays_in(path), interface.shapes
+    if len(arrays) == len(shapes) == 1:
+        arrays = dict(zip(shapes, arrays.values(), strict=True))
+    if missing := [name for name in shapes if name not in arrays]:
+        raise InputError(
+            f"{path} has no array named {missing[0]!r}: it holds {', '.join(arrays) or 'none'}. "
+            f"Save one for each input: numpy.savez(file, {', '.join(f'{name}=...' for name in shapes)})."
+        )
+    arrays = {name: arrays[name] for name in shapes}
+    counts = {len(array) if array.ndim else 0 for array in arrays.values()}
+    if len(counts) > 1 or not (count := counts.pop()):
+        return [arrays]
+    if all(arrays[name].ndim == len(shape) + 1 for name, shape in shapes.items()):
+        return [{name: array[index] for name, array in arrays.items()} for index in range(count)]
+    leading = next(iter(shapes.values()))[:1]
+    rows = leading[0] if leading and isinstance(leading[0], int) else min(count, _ROWS_A_SAMPLE)
+    starts = range(0, max(count - rows, 0) + 1, rows)
+    return [{name: array[start : start + rows] for name, array in arrays.items()} for start in starts]
+
+
+def _arrays_in(path: Path) -> dict[str, Array]:
+    if not path.is_file():
+        raise InputError(f"There is no file of samples at {path}. Check the path.")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            unpacked = sum(entry.file_size for entry in archive.infolist())
+        if unpacked > MAX_NPZ_BYTES:
+            raise ValueError(f"it unpacks to over {MAX_NPZ_BYTES // 2**30} GiB")
+        with np.load(path, allow_pickle=False) as stored:
+            return {name: np.asarray(stored[name]) for name in stored.files}
+    except (zipfile.BadZipFile, ValueError, EOFError, MemoryError) as error:
+        raise InputError(f"{path} cannot be read as .npz ({error}). Save numeric arrays with numpy.savez.") from None

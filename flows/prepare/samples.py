@@ -1,0 +1,122 @@
+"""A recipe's samples as arrays, checked against each other."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from registry.errors import InputError
+from registry.tensors import Array, Feeds
+
+_FORM = 'a list of dicts by the argument names of forward(), as in [{"x": tensor}]'
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What all samples share."""
+
+    dtypes: Mapping[str, np.dtype[Any]]  # of the inputs, in order
+    ranks: Mapping[str, int]
+    constants: Mapping[str, Any]  # arguments that are not tensors, which an export fixes
+
+
+def layout_of(samples: Any) -> Layout:
+    first = _listed(samples, "samples")[0]
+    arrays = {name: _array(value, f"{name!r} in samples[0]") for name, value in first.items() if _is_tensor(value)}
+    if not arrays:
+        raise InputError(f"samples[0] holds no tensor. The samples must be {_FORM}.")
+    dtypes = {name: np.dtype(np.float32) if array.dtype.kind == "f" else array.dtype for name, array in arrays.items()}
+    constants = {name: value for name, value in first.items() if name not in arrays}
+    for name, value in constants.items():
+        if not _is_plain(value):
+            raise InputError(
+                f"{name!r} in samples[0] is a {type(value).__name__}, and a graph takes only tensors. "
+                "Wrap the module in one whose forward() takes each tensor as an argument."
+            )
+    return Layout(dtypes, {name: array.ndim for name, array in arrays.items()}, constants)
+
+
+def to_feeds(samples: Any, layout: Layout, field: str) -> list[Feeds]:
+    return [_feeds(sample, layout, f"{field}[{index}]") for index, sample in enumerate(_listed(samples, field))]
+
+
+def digest_of(feeds: Feeds) -> bytes:
+    digest = hashlib.sha256()
+    for name, array in feeds.items():
+        digest.update(f"{name} {array.dtype} {array.shape}".encode())
+        digest.update(array.tobytes())
+    return digest.digest()
+
+
+def bytes_in(feeds: Feeds) -> int:
+    return sum(array.nbytes for array in feeds.values())
+
+
+def _listed(samples: Any, field: str) -> Sequence[Mapping[str, Any]]:
+    if isinstance(samples, Mapping):
+        return _listed([samples], field)
+    if isinstance(samples, str) or not isinstance(samples, Sequence) or len(samples) == 0:
+        raise InputError(f"The recipe's {field} must be {_FORM}, with at least one.")
+    listed = list(samples)
+    for index, sample in enumerate(listed):
+        if not isinstance(sample, Mapping) or not all(isinstance(name, str) and name for name in sample):
+            raise InputError(f"{field}[{index}] is a {type(sample).__name__}. The {field} must be {_FORM}.")
+    return listed
+
+
+def _feeds(sample: Mapping[str, Any], layout: Layout, place: str) -> Feeds:
+    given, expected = (
+        {name for name, value in source.items() if value is not None}
+        for source in (sample, {**layout.dtypes, **layout.constants})
+    )
+    if given != expected:
+        raise InputError(
+            f"{place} has the keys {sorted(given)}, not {sorted(expected)}. A graph has one set of inputs: "
+            "give an optional input in every sample or in none."
+        )
+    for name, value in layout.constants.items():
+        if not _is_plain(sample.get(name)) or sample.get(name) != value:
+            raise InputError(f"{name!r} differs between samples[0] and {place}. Make it a tensor, or keep it fixed.")
+    feeds = {}
+    for name, dtype in layout.dtypes.items():
+        array = _array(sample[name], f"{name!r} in {place}")
+        if array.ndim != layout.ranks[name] or not np.can_cast(array.dtype, dtype, "same_kind"):
+            raise InputError(
+                f"{name!r} in {place} is {array.dtype} with {array.ndim} dimensions, "
+                f"not {dtype} with {layout.ranks[name]}. Give an input one type and rank throughout."
+            )
+        if dtype.kind == "f" and np.isnan(array).any():
+            raise InputError(f"{name!r} in {place} holds NaN. Give samples like the model's real inputs.")
+        feeds[name] = np.array(array, dtype, order="C")
+    return feeds
+
+
+def _is_tensor(value: Any) -> bool:
+    if isinstance(value, list):  # of numbers, as a tokenizer returns them
+        return bool(value) and all(
+            _is_tensor(item) if isinstance(item, list) else isinstance(item, int | float) for item in value
+        )
+    return isinstance(value, torch.Tensor | np.ndarray | np.generic)
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, bool | int | float | str | None)
+
+
+def _array(value: Any, place: str) -> Array:
+    try:
+        if isinstance(value, torch.Tensor):
+            value = (value.float() if value.is_floating_point() else value).numpy(force=True)
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{place} is not a dense tensor ({error}). Pad its rows to one length.") from None
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{place} has the type {array.dtype}. Inputs are real numbers, integers or booleans.")
+    if array.size == 0:
+        raise InputError(f"{place} is empty, with the shape {list(array.shape)}. Give it at least one value.")
+    return array

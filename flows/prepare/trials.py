@@ -1,0 +1,76 @@
+"""Try derived inputs on the model, and keep those that it accepts."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from flows.prepare.axes import Axes, Sizes, label, sizes_of
+from flows.prepare.derive import Deriver
+from flows.prepare.samples import bytes_in, digest_of
+from registry.errors import InputError
+from registry.tensors import Feeds, Outputs, Run
+
+_ATTEMPTS = 3
+
+
+@dataclass
+class Trials:
+    """Runs the model and remembers what it learnt: the outputs' shapes, and why a size was rejected."""
+
+    reference: Run
+    deriver: Deriver
+    used: set[bytes]  # digests of every input so far, so that no two sets share one
+    seen: list[tuple[Sizes, Outputs]] = field(default_factory=list)
+    rejections: dict[str, str] = field(default_factory=dict)  # by the label of the sizes
+    made: int = 0
+
+    @property
+    def axes(self) -> Axes:
+        return self.deriver.axes
+
+    def run(self, feeds: Feeds) -> Outputs:
+        sizes, outputs = sizes_of(self.axes, feeds), self.reference(feeds)
+        for name, array in outputs.items():
+            if not np.isfinite(array).all():
+                raise InputError(
+                    f"The model's own output {name!r} holds NaN or infinity at {label(sizes)}, "
+                    "so no export can be compared with it. Check the weights and the samples."
+                )
+        shapes = {name: np.broadcast_to(np.zeros((), array.dtype), array.shape) for name, array in outputs.items()}
+        self.seen.append((sizes, shapes))
+        return outputs
+
+    def make(self, sources: Sequence[Feeds], sizes: Sizes, *, new: bool = True) -> Feeds | None:
+        """An input of these sizes that the model accepts. With `new`, none is better than one already in use."""
+        self.made += 1
+        nearest = sorted(sources, key=lambda source: _distance(sizes_of(self.axes, source), sizes))[:_ATTEMPTS]
+        for attempt in range(_ATTEMPTS):
+            source, last = nearest[(self.made + attempt) % len(nearest)], attempt == _ATTEMPTS - 1
+            feeds = self.deriver.derive(source, sizes, padded=attempt == 0 and self.made % 2 == 0, vary=not last)
+            if new and digest_of(feeds) in self.used:
+                continue
+            try:
+                self.run(feeds)
+            except InputError as error:
+                self.rejections[label(sizes)] = str(error)
+                continue
+            self.rejections.pop(label(sizes), None)
+            self.used.add(digest_of(feeds))
+            return feeds
+        return None
+
+    def stored_bytes(self, sample: Feeds, sizes: Sizes) -> float:
+        """Roughly what a golden sample of these sizes would weigh, inputs and outputs."""
+        known, outputs = self.seen[0]
+        inputs = bytes_in(sample) * _growth(sizes_of(self.axes, sample), sizes)
+        return inputs + bytes_in(outputs) * _growth(known, sizes)
+
+
+def _growth(old: Sizes, new: Sizes) -> float:
+    return math.prod(new[axis] / old[axis] for axis in old)
+
+
+def _distance(old: Sizes, new: Sizes) -> float:
+    return sum(abs(math.log(new[axis] / old[axis])) for axis in old)
