@@ -1,0 +1,1 @@
+"""The onnx variant: export, tidy, and check against the module."""

@@ -1,0 +1,125 @@
+"""Run one of torch's two exporters."""
+
+import ast
+import contextlib
+import linecache
+import logging
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+import torch
+
+from flows import onnx_files
+from flows.failures import is_users_file
+from flows.job import Job
+from flows.prepare.axes import axes_of
+from flows.prepare.flat import Flat
+from flows.prepare.isolation import plain_torch, working_copy
+
+EXPORTERS = ("torchscript", "dynamo")  # the first is several times quicker
+_NOISY = (
+    "torch",
+    "torch.onnx",
+    "torch.export",
+    "torch._dynamo",
+    "torch.fx",
+    "torch._subclasses",
+    "onnxscript",
+    "onnx_ir",
+)
+
+
+@dataclass(frozen=True)
+class Traced:
+    model: ir.Model
+    fixed_at: Sequence[str] = ()  # the user's lines where a tensor became a Python value
+
+
+@contextlib.contextmanager
+def trace(job: Job, exporter: str, opset: int, scratch: Path) -> Iterator[Traced]:
+    """The model may map its weights from files under `scratch`, which last as long as the block."""
+    flat = working_copy(job.module, share_weights=True)  # type: ignore[arg-type]  # tracing leaves values in caches
+    assert isinstance(flat, Flat)
+    with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder, _quiet() as caught:
+        with plain_torch():
+            model = _dynamo(flat, job, opset) if exporter == "dynamo" else _torchscript(flat, job, opset, Path(folder))
+        yield Traced(model, _conversions(caught))
+
+
+def _torchscript(flat: Flat, job: Job, opset: int, folder: Path) -> ir.Model:
+    specs = (*job.signature.inputs, *job.signature.outputs)
+    axes = {spec.name: {dim: size for dim, size in enumerate(spec.shape) if isinstance(size, str)} for spec in specs}
+    tensors = flat.tensors(job.trace)
+    scripted = any(isinstance(part, torch.jit.ScriptModule) for part in flat.modules())
+    torch.onnx.export(
+        torch.jit.trace(flat, tensors, check_trace=False) if scripted else flat,
+        tensors,
+        str(folder / "model.onnx"),
+        dynamo=False,
+        opset_version=opset,
+        input_names=[spec.name for spec in job.signature.inputs],
+        output_names=[spec.name for spec in job.signature.outputs],
+        dynamic_axes=axes,
+    )
+    return onnx_files.load(folder / "model.onnx")
+
+
+def _dynamo(flat: Flat, job: Job, opset: int) -> ir.Model:
+    shapes = tuple(dict.fromkeys(dims, torch.export.Dim.AUTO) for dims in axes_of(job.signature).values())
+    program = torch.onnx.export(
+        flat,
+        flat.tensors(job.trace),
+        dynamo=True,
+        opset_version=opset,
+        input_names=[spec.name for spec in job.signature.inputs],
+        output_names=[spec.name for spec in job.signature.outputs],
+        dynamic_shapes=(shapes,),
+        optimize=False,
+        verbose=False,
+    )
+    assert program is not None
+    return program.model
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[list[warnings.WarningMessage]]:
+    """The exporters print pages of advice, and whole graphs when they fail. Parity says what matters."""
+    levels = {logger: logger.level for logger in map(logging.getLogger, _NOISY)}
+    for logger in levels:
+        logger.setLevel(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            yield caught
+    finally:
+        for logger, level in levels.items():
+            logger.setLevel(level)
+
+
+def _conversions(caught: Sequence[warnings.WarningMessage]) -> list[str]:
+    places = {
+        f"{Path(warning.filename).name}, line {warning.lineno}": None
+        for warning in caught
+        if issubclass(warning.category, torch.jit.TracerWarning)
+        and str(warning.message).startswith(("Converting a tensor", "Iterating over", "Using len"))
+        and is_users_file(warning.filename)
+        and not _only_checks(warning.filename, warning.lineno)
+    }
+    return list(places)
+
+
+def _only_checks(file: str, line: int) -> bool:
+    """Whether the line is an assertion, or the condition of an `if` that only raises."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except SyntaxError:
+        return False
+    return any(
+        node.lineno <= line <= (node.test.end_lineno or line)
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and isinstance(node.body[0], ast.Raise))
+    )
