@@ -1,0 +1,167 @@
+"""Open a checkpoint file of any usual format, without running code from it unless it is trusted."""
+
+import argparse
+import collections
+import datetime
+import json
+import pathlib
+import pickle
+import re
+import types
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+
+from flows.failures import explain
+from registry.errors import InputError
+
+INDEX_SUFFIX = ".index.json"
+_ZIP, _PICKLE, _LFS = b"PK\x03\x04", b"\x80", b"version https://git-lfs"
+_MAX_JSON_BYTES = 64 * 2**20
+
+
+class IncompleteError(InputError):
+    """The file ends early or lacks a shard: it is damaged, or still being written."""
+
+
+def read_file(path: Path, *, trust: bool) -> Any:
+    """What was saved. Tensors are mapped from the file where its format allows, so this is quick at any size."""
+    if path.name.endswith(INDEX_SUFFIX):
+        return _read_shards(path, trust)
+    with path.open("rb") as stream:
+        head = stream.read(32)
+    if not head:
+        raise IncompleteError(f"{path.name} is empty. Save or copy the checkpoint again.")
+    if head.startswith(_LFS):
+        raise InputError(f"{path.name} is a Git LFS pointer, not the checkpoint. Run `git lfs pull`.")
+    if head[8:9] == b"{" and not head.startswith(_ZIP):
+        return _read_safetensors(path)
+    if head.startswith(_ZIP):
+        return _read_archive(path, trust)
+    if head.startswith(_PICKLE):
+        return _unpickle(path, trust, mapped=False)
+    if len(head) < 9:
+        raise _truncated(path)
+    raise InputError(f"{path.name} is not a checkpoint. Give a file from torch.save, or a .safetensors file.")
+
+
+def files_of(path: Path) -> list[Path]:
+    """The files that hold a checkpoint's weights: itself, or the shards that an index names."""
+    if not path.name.endswith(INDEX_SUFFIX):
+        return [path]
+    index = read_json(path)
+    if index is None:
+        raise _truncated(path)
+    names = index.get("weight_map")
+    if not isinstance(names, dict) or not all(isinstance(n, str) and Path(n).name == n for n in names.values()):
+        raise InputError(f"{path.name} is not an index of shards: it needs a weight_map of files in its own folder.")
+    shards = [path.with_name(name) for name in sorted(set(names.values()) - {""})]
+    if missing := [shard.name for shard in shards if not shard.is_file()]:
+        raise IncompleteError(f"{path.name} names the shard {missing[0]}, which is missing. Copy every shard.")
+    return shards
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    try:
+        document = json.loads(path.read_bytes()) if path.stat().st_size < _MAX_JSON_BYTES else None
+    except (OSError, ValueError, RecursionError):
+        return None
+    return document if isinstance(document, dict) else None
+
+
+def _read_shards(index: Path, trust: bool) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for shard in files_of(index):
+        part = None if shard.name.endswith(INDEX_SUFFIX) else read_file(shard, trust=trust)
+        if not isinstance(part, dict):
+            raise InputError(f"{shard.name} is not a shard of weights. Check {index.name}.")
+        merged |= part
+    return merged
+
+
+def _read_safetensors(path: Path) -> dict[str, Any]:
+    try:
+        with safe_open(path, "pt") as stored:
+            return {**(stored.metadata() or {}), **{name: stored.get_tensor(name) for name in stored.keys()}}  # noqa: SIM118
+    except SafetensorError as error:
+        raise _truncated(path, str(error)) from None
+
+
+def _read_archive(path: Path, trust: bool) -> Any:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            entries = {name.rpartition("/")[2] for name in archive.namelist()}
+        if entries and all(name.endswith(".npy") for name in entries):
+            with np.load(path, allow_pickle=False) as arrays:
+                return dict(arrays)
+    except (zipfile.BadZipFile, ValueError, EOFError, NotImplementedError) as error:
+        raise _truncated(path, str(error)) from None
+    if "data.pkl" not in entries:
+        raise InputError(f"{path.name} is a zip archive, not a checkpoint. Unpack it first.")
+    if "constants.pkl" in entries and not trust:
+        raise _untrusted(path, "a TorchScript program")
+    return _unpickle(path, trust, mapped="constants.pkl" not in entries)
+
+
+def _unpickle(path: Path, trust: bool, mapped: bool) -> Any:
+    allowed = [item for item in _plain_data() if item not in torch.serialization.get_safe_globals()]
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            torch.serialization.safe_globals(allowed),
+            path.open("rb") as file,
+        ):
+            # A stream, because torch.load takes a path that ends in .safetensors at its word.
+            source = path if mapped else file
+            return torch.load(source, map_location="cpu", weights_only=not trust, mmap=mapped)
+    except Exception as error:  # a damaged pickle can raise anything
+        text = str(error)
+        if (isinstance(error, pickle.UnpicklingError) and "WeightsUnpickler" in text) or "GLOBAL" in text:
+            needed = re.search(r"GLOBAL (\S+)|got <class '([^']+)'", text)
+            raise _untrusted(
+                path, f"the Python object {needed[1] or needed[2]}" if needed else "Python objects"
+            ) from None
+        if isinstance(error, ImportError | AttributeError) and trust:
+            raise InputError(
+                f"{path.name} needs code that cannot be imported here ({explain(error)}). "
+                "Put that code on PYTHONPATH, or save the module's state_dict() instead."
+            ) from None
+        raise _truncated(path, explain(error)) from None
+
+
+def _plain_data() -> list[Any]:
+    """What training scripts save beside the weights, and which runs none of their code when it is rebuilt."""
+    scalar, array = np.float32(0).__reduce__()[0], np.zeros(0).__reduce__()[0]
+    dtypes = {type(np.dtype(code)) for code in "?bhilqBHILQefdFDSU"}
+    paths = {"PosixPath": pathlib.PurePosixPath, "WindowsPath": pathlib.PureWindowsPath}
+    return [
+        *(argparse.Namespace, types.SimpleNamespace, collections.defaultdict, dict, list, int, float, range, slice),
+        *(datetime.datetime, datetime.date, datetime.timedelta, datetime.timezone),
+        *(np.ndarray, np.dtype, *dtypes),
+        *((f, f"numpy.{core}.multiarray.{f.__name__}") for f in (scalar, array) for core in ("core", "_core")),  # type: ignore[union-attr]
+        *(
+            (pure, f"{home}.{prefix}{name}")
+            for name, pure in paths.items()
+            for home in ("pathlib", "pathlib._local")
+            for prefix in ("", "Pure")
+        ),
+        (dict, "lightning.fabric.utilities.data.AttributeDict"),
+        (dict, "lightning_fabric.utilities.data.AttributeDict"),
+    ]
+
+
+def _truncated(path: Path, detail: str = "") -> IncompleteError:
+    detail = f" ({detail[:200]})" if detail else ""
+    return IncompleteError(f"{path.name} is truncated or damaged{detail}. Save or copy the checkpoint again.")
+
+
+def _untrusted(path: Path, what: str) -> InputError:
+    return InputError(
+        f"{path.name} holds {what}, so reading it means running its pickle, which can do anything. "
+        "If you trust the file, pass --trust-pickle; otherwise save only the state_dict()."
+    )

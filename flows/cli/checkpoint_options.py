@@ -1,0 +1,90 @@
+"""The options that name checkpoints, and the export of one or of many."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from flows.cli.options import export_result
+from registry.cli.command import Result, table
+from registry.escape import one_line
+
+if TYPE_CHECKING:
+    from flows.checkpoint import Checkpoint
+    from flows.recipe import Recipe
+    from flows.settings import Settings
+    from flows.sweep import Outcome
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    location: str | None = None
+    weights: str | None = None
+    trust: bool = False
+
+
+def checkpoint_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add the flags, and pass them on as `checkpoints=Checkpoints(...)`. Apply it above `reports`."""
+
+    @click.option(
+        "--ckpt",
+        metavar="WHERE",
+        help="A checkpoint; or a folder, a quoted glob, or a runs:/ or s3:// URI of several, exported in step order.",
+    )
+    @click.option(
+        "--weights",
+        metavar="ENTRY",
+        help="Which weights to take from a checkpoint that has several.  [default: ema, else student, else the model]",
+    )
+    @click.option("--trust-pickle", is_flag=True, help="Let the checkpoint's pickle run. It can run any code.")
+    @functools.wraps(command)
+    def with_checkpoints(ckpt: str | None, weights: str | None, trust_pickle: bool, **others: Any) -> Any:
+        if weights and not ckpt:
+            raise click.UsageError("--weights chooses within a checkpoint, so it needs --ckpt.")
+        return command(checkpoints=Checkpoints(ckpt or None, weights or None, trust_pickle), **others)
+
+    return with_checkpoints
+
+
+def export_each(
+    checkpoints: Checkpoints, make_recipe: Callable[[Checkpoint | None], Recipe], name: str, settings: Settings
+) -> Result:
+    from flows import pipeline, sweep
+    from flows.publish import check_name
+
+    check_name(name)
+    if not checkpoints.location:
+        return export_result(pipeline.run(make_recipe(None), name, settings))
+
+    def export(path: Path) -> pipeline.Exported:
+        return sweep.export_one(path, make_recipe, name, settings, weights=checkpoints.weights, trust=checkpoints.trust)
+
+    with sweep.local_copy(checkpoints.location) as location:
+        if (path := Path(location).expanduser()).is_file():
+            return export_result(export(path))
+        return _sweep_result(name, sweep.export_all(location, export, trust=checkpoints.trust))
+
+
+def _sweep_result(name: str, outcomes: Sequence[Outcome]) -> Result:
+    """The result of the last export, and a row for every checkpoint."""
+    rows = [
+        {
+            "file": outcome.file,
+            "step": outcome.step,
+            "status": outcome.status,
+            "version": outcome.exported.version if outcome.exported else None,
+            "reason": outcome.reason or None,
+        }
+        for outcome in outcomes
+    ]
+    exports = [outcome.exported for outcome in outcomes if outcome.exported]
+    last = export_result(exports[-1]) if exports else Result({"name": name, "version": None, "variants": {}}, [])
+    cells = [["" if value is None else value for value in list(row.values())[:4]] for row in rows]
+    reasons = [one_line(f"{outcome.file}: {outcome.reason}") for outcome in outcomes if outcome.reason]
+    shown = [*last.shown[:-1], table(["checkpoint", "step", "status", "version"], cells), *reasons, *last.shown[-1:]]
+    return Result({**last.data, "checkpoints": rows}, shown, ok=all(row["status"] != "failed" for row in rows))

@@ -1,0 +1,101 @@
+"""Export every checkpoint of a training run, in step order."""
+
+import contextlib
+import gc
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from flows import pipeline
+from flows.checkpoint import Checkpoint, read_checkpoint, read_step
+from flows.checkpoint.formats import INDEX_SUFFIX, IncompleteError
+from flows.checkpoint.remote import downloaded, is_remote
+from flows.checkpoint.search import find_all
+from flows.progress import log
+from flows.recipe import Recipe
+from flows.settings import Settings
+from registry.errors import ExportError, GateError, InputError
+
+STILL_WRITING_SECONDS = 120  # an incomplete file that changed this lately is taken to be still growing
+
+Export = Callable[[Path], pipeline.Exported]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    file: str
+    step: int | None
+    status: Literal["registered", "reused", "later", "failed"]
+    exported: pipeline.Exported | None = None
+    reason: str = ""
+
+
+@contextlib.contextmanager
+def local_copy(location: str) -> Iterator[str]:
+    if is_remote(location):
+        with downloaded(location) as path:
+            yield str(path)
+    elif "://" in location or location.startswith("models:/"):
+        raise InputError("--ckpt takes a file, a folder, a glob, or a runs:/ or s3:// URI. Download other URIs first.")
+    else:
+        yield location
+
+
+def export_one(
+    path: Path,
+    make_recipe: Callable[[Checkpoint], Recipe],
+    name: str,
+    settings: Settings,
+    *,
+    weights: str | None = None,
+    trust: bool = False,
+) -> pipeline.Exported:
+    recipe = make_recipe(read_checkpoint(path, weights=weights, trust=trust))  # the mapped file is let go at once
+    if source := recipe._extras.source:
+        taken = f"the weights {source.weights!r} of" if source.weights else "all the weights of"
+        log.info("Took %s %s%s.", taken, source.name, "" if source.step is None else f", step {source.step}")
+    return pipeline.run(recipe, name, settings)
+
+
+def export_all(location: str, export: Export, *, trust: bool = False) -> list[Outcome]:
+    """A bad or unfinished file does not stop the rest. A registry that fails does, and a rerun resumes."""
+    paths = find_all(location)
+    steps = {path: _step_or_none(path, trust) for path in paths}
+    ordered = sorted(paths, key=lambda path: (steps[path] is None, steps[path] or 0))
+    outcomes = []
+    for index, (path, file) in enumerate(zip(ordered, _short_names(ordered), strict=True), start=1):
+        log.info("Checkpoint %d of %d: %s", index, len(paths), file)
+        try:
+            exported = export(path)
+        except (InputError, ExportError, GateError, FileNotFoundError, PermissionError) as error:
+            if isinstance(error, IncompleteError) and _changed_lately(path):
+                outcomes.append(
+                    Outcome(file, steps[path], "later", reason="incomplete, and probably still being written")
+                )
+            else:
+                outcomes.append(Outcome(file, steps[path], "failed", reason=str(error)))
+            log.warning("%s was not exported: %s", file, outcomes[-1].reason)
+        else:
+            outcomes.append(Outcome(file, steps[path], "reused" if exported.reused else "registered", exported))
+            if not exported.reused:
+                gc.collect()  # the next checkpoint needs this one's memory
+    return outcomes
+
+
+def _step_or_none(path: Path, trust: bool) -> int | None:
+    with contextlib.suppress(InputError, OSError):  # reported when its turn comes
+        return read_step(path, trust=trust)
+    return None
+
+
+def _short_names(paths: Sequence[Path]) -> list[str]:
+    common = os.path.commonpath([path.absolute().parent for path in paths])
+    return [path.absolute().relative_to(common).as_posix() for path in paths]
+
+
+def _changed_lately(path: Path) -> bool:
+    files = list(path.parent.iterdir()) if path.name.endswith(INDEX_SUFFIX) else [path]
+    return any(file.exists() and time.time() - file.stat().st_mtime < STILL_WRITING_SECONDS for file in files)
