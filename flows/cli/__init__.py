@@ -4,6 +4,7 @@ import click
 
 from flows.cli.encoder import export_encoder
 from flows.cli.engine import build_engine
+from flows.cli.module import export_module
 from flows.cli.student import export_student
 from registry.cli.cache import cache
 from registry.cli.compare import compare
@@ -27,6 +28,7 @@ def main() -> None:
 
 main.add_command(export_student)
 main.add_command(export_encoder)
+main.add_command(export_module)
 main.add_command(show)
 main.add_command(verify)
 main.add_command(doctor)

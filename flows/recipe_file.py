@@ -1,0 +1,64 @@
+"""Get a recipe from the user's Python file."""
+
+import importlib.util
+import random
+import sys
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from flows.failures import explain
+from flows.recipe import Recipe
+from registry.errors import InputError, RegistryError
+
+
+def split_reference(reference: str) -> tuple[Path, str]:
+    """FILE.py:FUNCTION. The function is `recipe` unless it is named, and a Windows drive is not a function."""
+    file, colon, function = reference.rpartition(":")
+    if not colon or not function.isidentifier():
+        file, function = reference.removesuffix(":"), "recipe"
+    return Path(file).expanduser(), function
+
+
+def load_recipe(reference: str) -> Recipe:
+    """Run the file as Python would a script, but not as __main__, and call the function."""
+    path, name = split_reference(reference)
+    if not path.is_file():
+        raise InputError(f"There is no recipe file at {path}. Give --recipe FILE.py:FUNCTION.")
+    # Samples from torch.randn are then the same on every run, so that a rerun is recognised.
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
+    try:
+        namespace = _run_file(path.resolve())
+        if not callable(function := namespace.get(name)):
+            own = [key for key, value in namespace.items() if getattr(value, "__globals__", None) is namespace]
+            raise InputError(f"{path} has no function {name!r}. Its functions: {', '.join(own) or 'none'}.")
+        recipe = function()
+    except RegistryError:
+        raise
+    except SyntaxError as error:
+        raise InputError(f"{error.filename or path}, line {error.lineno}: {error.msg}. Fix the recipe.") from error
+    except (Exception, SystemExit) as error:
+        raise InputError(f"The recipe {path.name}:{name} raised {explain(error)}.") from error
+    if not isinstance(recipe, Recipe):
+        raise InputError(
+            f"{path.name}:{name} returned a {type(recipe).__name__}. Return flows.Recipe(module, samples)."
+        )
+    return recipe
+
+
+def _run_file(path: Path) -> dict[str, Any]:
+    if str(path.parent) not in sys.path:
+        sys.path.insert(0, str(path.parent))  # it stays: forward() and trusted pickles import the file's neighbours too
+    found = importlib.util.find_spec(path.stem) if path.stem.isidentifier() and path.stem not in sys.modules else None
+    name = path.stem if found and found.origin == str(path) else f"ortship_recipe_{path.stem}"
+    spec = importlib.util.spec_from_loader(name, SourceFileLoader(name, str(path)))
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    # Compiled here, because cached bytecode misses an edit of the same size within the same second.
+    exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
+    return vars(module)
