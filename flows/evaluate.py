@@ -1,7 +1,6 @@
 """Take the checkpoint's outputs as the yardstick, measure variants against it, and rank them."""
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, repeat
 from pathlib import Path
@@ -14,6 +13,7 @@ from flows.progress import step
 from flows.recipe import Metric, Recipe
 from flows.rollout import golden_rollouts
 from flows.settings import Settings
+from flows.threads import torch_threads
 from registry.errors import InputError, RegistryError
 from registry.files import describe_folder
 from registry.golden import Sample
@@ -54,7 +54,8 @@ class Yardstick:
 def evaluate_checkpoint(root: Path, recipe: Recipe, job: Job, settings: Settings) -> tuple[Yardstick, Variant]:
     threads, rollout = settings.threads or cpu_quota(), recipe._extras.rollout
     metric = _scorer(recipe.metric) if recipe.metric else None
-    with step("Running the checkpoint on the evaluation samples"), _torch_threads(threads):
+    # Eager torch is timed on as many threads as the variants, or the speed-ups would mean nothing.
+    with step("Running the checkpoint on the evaluation samples"), torch_threads(threads):
         samples = golden_rollouts(job, rollout) if rollout else _golden_calls(job, recipe._extras.evaluation_texts)
         baseline = score(metric, job.reference)
         latency = time_typical(job.reference, job.signature, job.typical)
@@ -118,14 +119,3 @@ def _scorer(metric: Metric) -> Scorer:
             ) from error
 
     return scores
-
-
-@contextlib.contextmanager
-def _torch_threads(threads: int) -> Iterator[None]:
-    """Eager torch is timed on as many threads as the variants, or the speed-ups would mean nothing."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

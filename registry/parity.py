@@ -111,5 +111,5 @@ def _reference_mean(references: Sequence[Array]) -> Array:
 def _cosine(want: Array, got: Array, floor: float, otherwise: Array) -> Array:
     """Cosine by row; `otherwise` stands in for rows with no direction: scalars and near-zero references."""
     want_norm, got_norm = np.linalg.norm(want, axis=1), np.linalg.norm(got, axis=1)
-    cosine = np.clip((want * got).sum(axis=1) / np.maximum(want_norm * got_norm, _TINY), -1, 1)
+    cosine = np.clip((want * got).sum(axis=1) / np.maximum(want_norm * got_norm, _TINY**2), -1, 1)
     return np.where((want_norm > floor) & (want.shape[1] > 1), cosine, otherwise)

@@ -8,6 +8,7 @@ os.environ.update(
     MLFLOW_MODEL_CATALOG_URI="",
     ORT_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_TELEMETRY="1",
+    OMP_WAIT_POLICY="PASSIVE",  # test workers share cores, and a spinning thread starves its neighbours
     AWS_EC2_METADATA_DISABLED="true",
     AWS_ACCESS_KEY_ID="testing",
     AWS_SECRET_ACCESS_KEY="testing",

@@ -6,6 +6,7 @@ import torch
 from flows.progress import log, step
 from flows.student.conditioning import synthetic
 from flows.student.model import Sizes, Student
+from flows.threads import torch_threads
 
 SIZES = Sizes(dim=128, depth=2, heads=2, dim_head=64, ff_dim=256)
 TRAINING_STEPS = 120
@@ -14,7 +15,8 @@ _BATCH, _FRAMES = 4, 48
 
 def train_demo_student() -> Student:
     """Flow matching on straight paths, from noise to `mu` tinted by the speaker."""
-    with step("Training a toy student on synthetic data"), torch.random.fork_rng(devices=[]), torch.enable_grad():
+    # One thread: at this size more of them only wait for each other, and on a busy machine they wait long.
+    with step("Training a toy student on synthetic data"), torch_threads(1), torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         random = np.random.default_rng(0)
         student = Student(SIZES)

@@ -1,0 +1,81 @@
+import pytest
+import torch
+from mlflow import MlflowClient
+
+import flows
+import registry
+from flows import variants
+from flows.evaluate import preference_of
+from registry.errors import GateError
+from tests.support.bundles import write_bundle
+
+
+def recipe(**options):
+    torch.manual_seed(0)
+    module = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Tanh(), torch.nn.Linear(64, 16))
+    return flows.Recipe(module, [{"input": torch.randn(rows, 64)} for rows in (4, 2, 7)], **options)
+
+
+def statuses(exported):
+    return {name: variant.status for name, variant in exported.manifest.variants.items()}
+
+
+def test_a_failed_optional_variant_is_recorded_and_never_served(store):
+    strict = {"int8": flows.Tolerance(max_abs=1e-9)}
+    exported = flows.export(recipe(), "net", variants=["int8"], tolerances=strict, int8_recipe="dynamic")
+    assert statuses(exported)["int8"] == "failed"
+    assert "largest absolute error" in exported.manifest.variants["int8"].reason
+    assert registry.load("models:/net/1").variant == "onnx"
+    with pytest.raises(GateError, match="int8"):
+        registry.load("models:/net/1", variant="int8")
+
+
+def test_a_failed_onnx_fails_the_run_and_keeps_its_evidence(store):
+    with pytest.raises(GateError, match="Nothing was registered"):
+        flows.export(recipe(tolerances={"onnx": flows.Tolerance(max_abs=-1)}), "net", exporter="torchscript")
+    client = MlflowClient()
+    run = client.search_runs(["0"])[0]
+    assert (run.info.status, run.data.metrics["onnx.passed"]) == ("FAILED", 0)
+    assert "report.html" in {artifact.path for artifact in client.list_artifacts(run.info.run_id)}
+    assert not client.search_model_versions()
+
+
+def test_a_crash_in_one_variant_spares_the_others(store, monkeypatch):
+    def crash(*arguments, **options):
+        raise MemoryError("no room")
+
+    monkeypatch.setattr(variants, "build_fp16", crash)
+    monkeypatch.setattr(variants, "missing_runtime", lambda options: None)
+    exported = flows.export(recipe(), "net", variants="engine-fp16")
+    assert statuses(exported) == {"checkpoint": "passed", "onnx": "passed", "fp16": "failed", "engine-fp16": "failed"}
+    assert "MemoryError: no room" in exported.manifest.variants["fp16"].reason
+
+
+def test_an_interrupted_export_leaves_no_version(store, monkeypatch):
+    def interrupt(*arguments, **options):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(variants, "build_fp16", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        flows.export(recipe(), "net", variants="fp16")
+    assert not MlflowClient().search_model_versions()
+
+
+def test_without_tensorrt_the_export_says_why_and_succeeds(store, monkeypatch):
+    monkeypatch.setattr(variants, "missing_runtime", lambda options: "TensorRT is not installed.")
+    exported = flows.export(recipe(), "net", variants="engine-fp16", step=40)
+    assert list(exported.manifest.variants) == ["checkpoint", "onnx"]
+    assert "There is no engine: TensorRT is not installed." in exported.manifest.notes
+    assert exported.manifest.source.step == 40
+
+
+@pytest.mark.parametrize(("int8_ms", "order"), [(1.0, ("int8", "onnx")), (2.5, ("onnx",))])
+def test_int8_is_preferred_only_where_it_is_faster(tmp_path, int8_ms, order):
+    built = write_bundle(tmp_path).variants
+    for name, milliseconds in {"onnx": 2.0, "int8": int8_ms}.items():
+        [evidence] = built[name].evidence
+        timed = evidence.replace(latency=evidence.latency.replace(p50_ms=milliseconds))
+        built[name] = built[name].replace(evidence=(timed,))
+    ranked, preference = preference_of(built)
+    assert preference["cpu"] == order
+    assert ("no faster" in ranked["int8"].reason) == (order == ("onnx",))
