@@ -41,6 +41,7 @@ __all__ = [
     "promote",
     "providers_for",
     "rollback",
+    "watch",
 ]
 
 
