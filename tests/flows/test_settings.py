@@ -38,7 +38,7 @@ def test_a_mistyped_tolerance_is_refused(typed):
 
 def test_python_keywords_reach_their_group():
     assert settings_from({"int8_budget": 5, "threads": 1}).quantize.budget == 5
-    with pytest.raises(InputError, match="no option 'budget'.*int8_budget"):
+    with pytest.raises(InputError, match=r"no option 'budget'.*int8_budget"):
         settings_from({"budget": 5})
 
 

@@ -6,6 +6,7 @@ import torch
 from flows.student.model import Sizes, Student
 
 TINY = Sizes(dim=32, depth=1, heads=2, dim_head=8, ff_dim=64)
+FULL = Sizes(dim=1024, depth=22, heads=16, dim_head=64, ff_dim=2048)
 
 
 def random_state(sizes=TINY, seed=0):

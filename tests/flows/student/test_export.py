@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -52,10 +53,9 @@ def test_the_variants_are_linked_and_judged(exported):
     assert all(item["files"] for item in exported["variants"].values())
 
 
-def test_the_source_and_the_rollout_are_recorded(exported, tmp_path_factory):
-    [checkpoint] = tmp_path_factory.getbasetemp().glob("student*/step 1200.pt")
+def test_the_source_and_the_rollout_are_recorded(exported):
     source = exported["source"]
-    assert (source["weights"], source["step"], source["sha256"]) == ("ema", 1200, sha256_of(checkpoint))
+    assert (source["weights"], source["step"], source["sha256"]) == ("ema", 1200, sha256_of(Path("step 1200.pt")))
     assert len(exported["variants"]["int8"]["evidence"][0]["rollout"]) == exported["rollout"]["steps"] == 3
     assert {"T=4", "T=120", "T=3000"} <= {sample["shape"] for sample in exported["golden"]}
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from flows.student.model import Sizes, Student
-from tests.support.students import REFERENCE, REFERENCE_SIZES, pinned, random_state, reference_inputs
+from flows.student.model import Student
+from tests.support.students import FULL, REFERENCE, REFERENCE_SIZES, pinned, random_state, reference_inputs
 
 
 @pytest.mark.parametrize("case", REFERENCE)
@@ -17,5 +17,5 @@ def test_it_matches_cosyvoice(case):
 
 def test_the_full_size_has_its_published_number_of_parameters():
     with torch.device("meta"):
-        student = Student(Sizes(dim=1024, depth=22, heads=16, dim_head=64, ff_dim=2048))
+        student = Student(FULL)
     assert sum(tensor.numel() for tensor in student.parameters()) == 331_142_224
