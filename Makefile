@@ -51,3 +51,9 @@ stack: $(INSTALLED)
 
 stack-stop stack-erase:
 	@"$(BIN)/python" scripts/stack.py $(@:stack-%=%)
+
+# The two builds of onnxruntime cannot share an environment, so the GPU tests get their own.
+.PHONY: test-gpu
+test-gpu:
+	$(MAKE) setup VENV="$(VENV)/gpu" EXTRAS=export,gpu,tensorrt,dev
+	"$(VENV)/gpu/bin/python" -m pytest -m gpu

@@ -159,6 +159,8 @@ def session_options(target: Target, threads: int, config: Mapping[str, str], are
     options.intra_op_num_threads = threads  # left at 0, ONNX Runtime pins workers outside the affinity mask
     options.enable_cpu_mem_arena = arena
     options.log_severity_level = 3
+    if target.provider != CPU:
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     if DML in dict(target.providers):
         options.enable_mem_pattern = False
         options.execution_mode = ort.ExecutionMode.ORT_SEQUENTIAL
@@ -180,10 +182,14 @@ def _open_on_device(model: Path | bytes, target: Target, options: ort.SessionOpt
         raise DeviceError(f"{target.label} did not open: {obstacle}.")
     try:
         session = _create(model, options, _prepare(target, options))
+    except DeviceError as error:
+        raise DeviceError(f"{target.label} did not open: {error}") from None
     except Exception as error:
         raise DeviceError(f"{target.label} did not open: {_cause(error)}. {_hint(provider)}") from None
     if (opened := session.get_providers()[0]) != provider:
         raise DeviceError(f"{target.label} did not open, and ONNX Runtime fell back to {opened}. {_hint(provider)}")
+    if not any(part.ep_name == provider for part in session.get_provider_graph_assignment_info()):
+        raise DeviceError(f"{target.label} opened but supports none of the model's operators, so it would sit idle.")
     return session
 
 
@@ -201,7 +207,7 @@ def _prepare(target: Target, options: ort.SessionOptions) -> list[Any] | None:
     if devices is None:
         return list(target.providers)
     if target.device_id >= len(devices):
-        raise DeviceError(f"{target.provider} is installed but offers {len(devices) or 'no'} device here.")
+        raise DeviceError(f"{target.provider} finds {len(devices) or 'no'} device here. Check the driver.")
     options.add_provider_for_devices(
         [devices[target.device_id]], {k: v for k, v in settings.items() if k != "device_id"}
     )
