@@ -118,7 +118,13 @@ def _register(store: Store, name: str, model: LoggedModel, tags: Mapping[str, st
     while True:
         try:
             version = client.create_model_version(
-                name, source, model.source_run_id, dict(tags), description=description, model_id=model_id
+                name,
+                source,
+                model.source_run_id,
+                dict(tags),
+                description=description,
+                await_creation_for=0,
+                model_id=model_id,
             )
             return int(version.version)
         except MlflowException as error:

@@ -65,7 +65,7 @@ def log_evidence(store: Store, run_id: str, manifest: Manifest, bundle_id: str |
     runs: dict[str | None, str] = {None: run_id}
     for row in summary.rows(manifest):
         first = row.name not in runs
-        prefix = row.name if first else f"{row.name}.{row.provider.lower()}"
+        prefix = row.name if first else f"{row.name}.{row.provider.split()[0].lower()}"
         figures |= {f"{prefix}.{key}": value for key, value in row.figures.items()}
         if first:
             runs[row.name] = _log_variant(store, run, runs.get(row.variant.parent, run_id), row, step)

@@ -12,7 +12,8 @@ class Row:
     name: str
     variant: Variant
     evidence: Evidence | None
-    speedup: float | None  # over the checkpoint in eager torch, where both ran on one host
+    speedup: float | None = None  # over the checkpoint in eager torch, where both ran on one host
+    elsewhere: bool = False  # on another device than the variant's first evidence
 
     @property
     def status(self) -> str:
@@ -20,7 +21,10 @@ class Row:
 
     @property
     def provider(self) -> str:
-        return self.evidence.provider.removesuffix("ExecutionProvider") if self.evidence else ""
+        if self.evidence is None:
+            return ""
+        provider = self.evidence.provider.removesuffix("ExecutionProvider")
+        return f"{provider} ({_device(self.evidence)})" if self.elsewhere else provider
 
     @property
     def reason(self) -> str:
@@ -48,32 +52,30 @@ class Row:
 
 
 def rows(manifest: Manifest) -> list[Row]:
-    """Each variant's latest evidence on each provider, with a parent before its children."""
+    """One for each variant, provider and device, with a parent before its children.
+
+    Later evidence has no task metrics and no eager run beside it, so it replaces a row only to change its status.
+    """
     found = []
-    for name in sorted(manifest.variants, key=lambda name: lineage(manifest, name)):
-        variant = manifest.variants[name]
-        latest = {evidence.provider: evidence for evidence in variant.evidence}
-        found += [Row(name, variant, evidence, _speedup(manifest, evidence)) for evidence in latest.values()]
-        if not latest:
-            found.append(Row(name, variant, None, None))
+    for name in sorted(manifest.variants, key=lambda name: _lineage(manifest, name)):
+        variant, kept = manifest.variants[name], dict[tuple[str, str], Evidence]()
+        for evidence in variant.evidence:
+            place = evidence.provider, _device(evidence)
+            if place not in kept or kept[place].status != evidence.status:
+                kept[place] = evidence
+        for evidence in kept.values():
+            elsewhere = _device(evidence) != _device(variant.evidence[0])
+            found.append(Row(name, variant, evidence, _speedup(manifest, evidence), elsewhere))
+        if not kept:
+            found.append(Row(name, variant, None))
     return found
-
-
-def lineage(manifest: Manifest, name: str) -> list[int]:
-    """The places in the manifest of a variant's ancestors and of itself, the oldest first."""
-    names, places = list(manifest.variants), list[int]()
-    current: str | None = name
-    while current is not None and names.index(current) not in places:
-        places.insert(0, names.index(current))
-        current = manifest.variants[current].parent
-    return places
 
 
 def served_on_cpu(manifest: Manifest) -> Row | None:
     """What a plain CPU host would load."""
     passed = {
         row.name: row
-        for row in rows(manifest)
+        for row in reversed(rows(manifest))
         if row.evidence and row.evidence.provider == CPU and row.status == row.variant.status == "passed"
     }
     order = (*manifest.preference.get("cpu", ()), "onnx") if manifest.passed else ()
@@ -144,6 +146,20 @@ def cells(row: Row) -> dict[str, str]:
         for key, value in row.figures.items()
         if key != "passed" and (key != "size_bytes" or value)
     }
+
+
+def _lineage(manifest: Manifest, name: str) -> list[int]:
+    """The places in the manifest of a variant's ancestors and of itself, the oldest first."""
+    names, places = list(manifest.variants), list[int]()
+    current: str | None = name
+    while current is not None and names.index(current) not in places:
+        places.insert(0, names.index(current))
+        current = manifest.variants[current].parent
+    return places
+
+
+def _device(evidence: Evidence) -> str:
+    return evidence.host.cpu if evidence.provider == CPU else evidence.host.gpu or evidence.host.cpu
 
 
 def _speedup(manifest: Manifest, evidence: Evidence) -> float | None:

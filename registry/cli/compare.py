@@ -64,9 +64,9 @@ def _findings(found: Comparison) -> Iterator[str]:
         yield "Outputs: they differ in name or shape, so they have no distance."
     if (found.first.metrics and found.second.metrics) and not found.metrics_comparable:
         yield "Task metrics: scored on different data, so they do not compare."
-    conflicts = "; ".join(found.signature_conflicts)
-    yield (
-        f"Signature: the second cannot take the first's place: {conflicts}." if conflicts else "Signature: compatible."
-    )
+    if conflicts := "; ".join(found.signature_conflicts):
+        yield f"Signature: the second cannot take the first's place: {conflicts}."
+    else:
+        yield "Signature: compatible."
     if found.index_conflicts:
         yield f"Index: the second cannot share the first's: {'; '.join(found.index_conflicts)}."
