@@ -24,7 +24,11 @@ def _optional_length(context: click.Context, parameter: click.Parameter, value: 
 @click.option("--name", metavar="NAME", help="The registered model's name.  [default: the model's own]")
 @click.option("--max-length", metavar="N", callback=_optional_length, help="Cut texts at N tokens, not at its limit.")
 @click.option("--calibration", metavar="FILE", help="Sentences like yours: plain lines, CSV, TSV or JSON Lines.")
+@click.option("--encoding", metavar="NAME", help="The calibration file's encoding, as in cp932.  [default: detected]")
+@click.option("--column", metavar="COLUMNS", help="Its column of text, by name or number.  [default: detected]")
 @click.option("--eval", "evaluation", metavar="FILE", help="Scored sentence pairs; gates the drop in Spearman.")
+@click.option("--eval-encoding", metavar="NAME", help="The pair file's encoding.  [default: detected]")
+@click.option("--eval-columns", metavar="FIRST,SECOND,SCORE", help="Its columns.  [default: detected]")
 @export_options
 @reports
 def export_encoder(
@@ -33,16 +37,29 @@ def export_encoder(
     name: str | None,
     max_length: int | None,
     calibration: str | None,
+    encoding: str | None,
+    column: str | None,
     evaluation: str | None,
+    eval_encoding: str | None,
+    eval_columns: str | None,
     settings: Settings,
 ) -> Result:
     """Export a sentence encoder, with its pooling and tokenizer."""
+    from flows.corpus.pairs import read_pairs
+    from flows.corpus.sentences import read_sentences
+
+    if (encoding or column) and not calibration:
+        raise click.UsageError("--encoding and --column describe the --calibration file, and none was given.")
+    if (eval_encoding or eval_columns) and not evaluation:
+        raise click.UsageError("--eval-encoding and --eval-columns describe the --eval file, and none was given.")
+    # Before the slow imports, so that a bad file is refused at once.
+    sentences = read_sentences(calibration, encoding=encoding, column=column) if calibration else None
+    pairs = read_pairs(evaluation, encoding=eval_encoding, columns=eval_columns) if evaluation else None
+
     from flows import pipeline
     from flows.encoder.recipe import encoder_recipe
 
-    recipe = encoder_recipe(
-        model, calibration=calibration or None, evaluation=evaluation or None, max_length=max_length, revision=revision
-    )
+    recipe = encoder_recipe(model, calibration=sentences, evaluation=pairs, max_length=max_length, revision=revision)
     assert recipe._extras.source is not None
     own_name = re.sub(r"[^\w.-]+", "-", recipe._extras.source.name.rpartition("/")[2])
     return export_result(pipeline.run(recipe, name or own_name, settings))

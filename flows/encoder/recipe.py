@@ -41,6 +41,10 @@ def encoder_recipe(
     """`model` is a hub id or a folder; `calibration` holds sentences, and `evaluation` scored pairs of them."""
     sentences = read_sentences(calibration) if isinstance(calibration, str | Path) else calibration
     pairs = read_pairs(evaluation) if isinstance(evaluation, str | Path) else evaluation
+    for read_file, unit in ((sentences, "sentences"), (pairs, "pairs")):
+        if read_file is not None:
+            summary = read_file.summary
+            log.info("Read %s %s from %s. The first: %.100r", summary[unit], unit, summary["file"], summary["first"])
     with step(f"Loading {model}"):
         folder, source = locate(model, revision)
         layout = read_layout(folder)
@@ -148,9 +152,7 @@ def _notes(
     if sentences is not None:
         ids = [token for row in tokenizer.encode(sentences.texts) for token in row]
         if (share := ids.count(original.unk_token_id) / max(len(ids), 1)) > 0.1:
-            notes.append(
-                f"{share:.0%} of the tokens in {sentences.name} are unknown to the model. Is it the right one?"
-            )
+            notes.append(f"{share:.0%} of the tokens in {sentences.name} are unknown to this model.")
     if not layout.stated:
         notes.append("The model has no modules.json, so it gets masked mean pooling and no normalisation.")
     if tokenizer.text.tokenizer == "mecab" and "mecab_dic" not in (original.mecab_kwargs or {}):

@@ -21,7 +21,7 @@ def edit_json(path, **changes):
 
 
 def write_encoder(folder, *, seed=0, pooling="mean", normalize=True, max_length=48, cased=False, layers=2):
-    """A BERT with its tokenizer in `folder`, which is returned. With `pooling=None` it is a plain transformers model."""
+    """A BERT with its tokenizer in `folder`, which is returned. `pooling=None` gives a plain transformers model."""
     import torch
     import transformers
 

@@ -1,0 +1,92 @@
+"""Rows of cells, and what a cell or a column holds."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from registry.errors import InputError
+
+HEAD_ROWS = 200
+Row = tuple[int, list[str]]  # a line number and its cells
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Table:
+    format: str  # "lines", "table" or "json"
+    names: Sequence[str]  # empty where there is no header
+    head: Sequence[Row]  # the first rows, to judge the columns by
+    rows: Iterator[Row]  # every row, the head's too
+
+    @property
+    def columns(self) -> range:
+        return range(len(self.names) or max((len(cells) for _, cells in self.head), default=0))
+
+    def values(self, column: int) -> list[str]:
+        return [cells[column] for _, cells in self.head if column < len(cells) and cells[column]]
+
+    def label(self, column: int) -> str:
+        return (self.names[column] if self.names else "") or str(column + 1)
+
+    def describe(self, columns: Sequence[int]) -> str:
+        shown = (f"{self.label(column)[:40]} ({next(iter(self.values(column)), '')[:30]!r})" for column in columns[:8])
+        return ", ".join(shown) or "none"
+
+    def named(self, names: Collection[str]) -> list[int]:
+        return [column for column, name in enumerate(self.names) if key(name) in names]
+
+    def text_columns(self) -> list[int]:
+        """The columns of sentences; failing those, of words."""
+        worded = [column for column in self.columns if _mostly(self.values(column), _has_words)]
+        return [column for column in worded if _mostly(self.values(column), _is_prose)] or worded
+
+    def find(self, wanted: str, path: Path, option: str) -> list[int]:
+        """Columns by name or by number from 1, separated by commas."""
+        found = []
+        for part in [wanted] if self.named({key(wanted)}) else [part.strip() for part in wanted.split(",")]:
+            numbered = [column for column in self.columns if str(column + 1) == part]
+            if not (matches := self.named({key(part)}) or numbered):
+                raise InputError(f"{option}: {path} has no column {part!r}. It has {self.describe(self.columns)}.")
+            found.append(matches[0])
+        return found
+
+
+def clean(cell: str) -> str:
+    if not cell.isascii():
+        cell = unicodedata.normalize("NFC", _SURROGATE.sub("\ufffd", cell).replace("\xa0", " "))
+    return cell.strip()
+
+
+def key(name: str) -> str:
+    """One spelling for "Sentence 1", "sentence_1" and "SENTENCE1"."""
+    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def number(cell: str) -> float | None:
+    text = unicodedata.normalize("NFKC", cell[:64]).strip().replace("\u2212", "-")
+    value = float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else math.nan
+    return value if math.isfinite(value) else None
+
+
+def is_label(cell: str) -> bool:
+    """Whether a cell could be a name or a category, and is no sentence."""
+    text = cell.strip()
+    wide = sum(unicodedata.east_asian_width(character) == "W" for character in text[:41])
+    return len(text) + 4 * wide <= 40 and len(text.split()) <= 3 and not text.endswith(tuple(".!?。！？"))
+
+
+def _has_words(cell: str) -> bool:
+    return sum(map(str.isalpha, cell[:200])) > sum(map(str.isdigit, cell[:200]))
+
+
+def _is_prose(cell: str) -> bool:
+    return not is_label(cell) and (" " in cell or not cell.isascii())  # a URL or a hash is not
+
+
+def _mostly(cells: Sequence[str], test: Callable[[str], bool]) -> bool:
+    return sum(map(test, cells)) > len(cells) / 2
