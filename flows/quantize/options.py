@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from registry.errors import InputError
 
 SEARCH = "auto"
-RECIPES = (SEARCH, "dynamic", "static", "smoothquant", "blockwise", "qdq", "qdq-all-operators")
+EVERY_OPERATOR = "qdq-all-operators"
+RECIPES = (SEARCH, "dynamic", "static", "smoothquant", "per-token", "blockwise", EVERY_OPERATOR)
 CALIBRATION_METHODS = (SEARCH, "minmax", "percentile", "entropy")
 
 

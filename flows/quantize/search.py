@@ -1,0 +1,192 @@
+"""Find the fastest plan that meets the bar, within a budget of time."""
+
+import gc
+import logging
+import shutil
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from flows import onnx_files
+from flows.quantize.calibrated import Calibrated, Plan
+from flows.quantize.judge import TIE, TIMING_CONFIG, Fidelity, fidelity_of, race
+from flows.quantize.options import SEARCH
+from flows.quantize.recipes import allows_per_token, count_modes, named_plan, uniform_plan
+from flows.quantize.rewrite import write_plan
+from flows.quantize.sensitivity import Step, measure_harm, upgrades
+from flows.quantize.sites import Site
+from flows.quantize.weights import Mode
+from registry.golden import Sample
+from registry.manifest import Rollout, Tolerance
+from registry.parity import IncomparableError
+from registry.session import open_session
+from registry.tensors import Feeds, Run
+
+log = logging.getLogger("ortship")
+
+# ONNX Runtime applies these two fusions by itself, and on x86 their kernels are slower than the parts.
+LEAN_CONFIG: Mapping[str, str] = {"optimization.disable_specified_optimizers": "SkipLayerNormFusion;BiasGeluFusion"}
+_MOST_MIXED = 6
+_SHARE_FOR_RANKING = 0.3  # of the time that is left
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    plan: Plan
+    model: Path
+    size: int
+    milliseconds: float
+    fidelity: Fidelity | None  # None where the outputs were not finite
+
+    @property
+    def strain(self) -> float:
+        return self.fidelity.expected_strain if self.fidelity else float("inf")
+
+
+@dataclass(eq=False)
+class Search:
+    calibrated: Calibrated
+    samples: Sequence[Sample]
+    typical: Feeds
+    tolerance: Tolerance
+    rollout: Rollout | None
+    scratch: Path
+    deadline: float
+    trials: list[Trial] = field(default_factory=list)
+    harm: Mapping[Site, float] = field(default_factory=dict)
+    config: Mapping[str, str] = field(default_factory=lambda: LEAN_CONFIG)
+    cut_short: bool = False
+    _pacer: tuple[Run, float] | None = None  # the first candidate and its time: all others are timed beside it
+    _slowest_trial: float = 0.0
+
+    def run(self, method: str) -> Trial:
+        """The most promising candidates come first, so that a short budget loses the least."""
+        calibrated, ranges = self.calibrated, "minmax" if method == SEARCH else method
+        kinds = {site.kind for site in calibrated.sites}
+        self._try("smoothquant", named_plan(calibrated, "smoothquant", ranges))
+        if kinds >= {"dense", "conv"}:
+            modes = {site: mode for site, mode in self.trials[0].plan.modes.items() if site.kind != "conv"}
+            self._try("smoothquant, convolutions in fp32", Plan(modes, method=ranges))
+        if method == SEARCH and self.best().strain > 1:
+            self._try("smoothquant, percentile", replace(self.best().plan, method="percentile"))
+        if self.best().strain > 1:
+            self._mix(_quickest(self.trials).plan)
+        for name, plan in self._others(ranges, method == SEARCH) if "dense" in kinds else ():
+            self._try(name, plan)
+        self._pacer = None
+        return self.best()
+
+    def best(self) -> Trial:
+        """The fastest with a margin on the bar; failing that, the nearest to it."""
+        passing = [trial for trial in self.trials if trial.strain <= 1]
+        return _quickest(passing) if passing else min(self.trials, key=lambda trial: trial.strain)
+
+    def _others(self, ranges: str, any_method: bool) -> list[tuple[str, Plan]]:
+        calibrated = self.calibrated
+        others = [("dynamic, smoothed", uniform_plan(calibrated, "dynamic", True, ranges))]
+        names = ["per-token"] * allows_per_token(calibrated) + ["dynamic", "static"]
+        others += [(name, named_plan(calibrated, name, ranges)) for name in names]
+        if self.best().strain > 1:  # neither is faster than what has been tried, so only a want of fidelity calls them
+            others.append(("blockwise", named_plan(calibrated, "blockwise", ranges)))
+            others += [("smoothquant, entropy", named_plan(calibrated, "smoothquant", "entropy"))] * any_method
+        return others
+
+    def _mix(self, base: Plan) -> None:
+        """Raise the precision of the most sensitive layers, as far as the bar needs and no further."""
+        if not self._has_time(trials=3):
+            return
+        log.info("  ranking %d groups of layers by their effect on the outputs", len(base.modes))
+        inputs, seconds = [sample.inputs for sample in self.samples], self.deadline - time.monotonic()
+        try:
+            self.harm = measure_harm(self.calibrated, base, inputs, seconds * _SHARE_FOR_RANKING)
+        except IncomparableError:
+            return
+        ladder: list[Mode] = ["blockwise"]
+        if allows_per_token(self.calibrated):
+            ladder.append("per-token")
+        if all(len(array) == 1 for sample in inputs for array in sample.values() if array.ndim):
+            ladder.append("dynamic")  # only with no batch mates, whose values would shift a row's scale
+        steps = upgrades(self.calibrated, base, self.harm, ladder)
+        failing, passing, last, strain = 0, len(steps), 0, next(t.strain for t in self.trials if t.plan is base)
+        for _ in range(_MOST_MIXED):
+            if passing - failing <= 1 or (passing < len(steps) and steps[passing].cost < steps[failing].cost * TIE):
+                break
+            last = _next_step(steps, failing, passing, allowed=0.95 * steps[last].error / strain)
+            counts = count_modes(self.calibrated.sites, steps[last].plan)
+            name = "mixed: " + ", ".join(f"{count} {mode}" for mode, count in sorted(counts.items()))
+            if (trial := self._try(name, steps[last].plan)) is None:
+                break
+            strain = max(trial.strain, 1e-9)
+            failing, passing = (failing, last) if strain <= 1 else (last, passing)
+            if 0.9 < strain <= 1:
+                break
+
+    def _has_time(self, trials: int = 1) -> bool:
+        enough = time.monotonic() + trials * self._slowest_trial < self.deadline
+        self.cut_short |= not enough
+        return enough
+
+    def _try(self, name: str, plan: Plan) -> Trial | None:
+        if any(trial.plan == plan for trial in self.trials) or (self.trials and not self._has_time()):
+            return None
+        start, model = time.monotonic(), self.scratch / str(len(self.trials)) / "model.onnx"
+        onnx_files.save(write_plan(self.calibrated, plan), model)
+        run = self._open(model, self.config)
+        try:
+            fidelity = fidelity_of(run, self.samples, self.tolerance, self.rollout)
+        except IncomparableError:
+            fidelity = None
+        size = sum(file.stat().st_size for file in model.parent.iterdir())
+        trial = Trial(name, plan, model, size, self._time(run, model), fidelity)
+        self.trials.append(trial)
+        _report(trial)
+        del run
+        if size > 2**26:  # large candidates would fill the disk and the memory
+            gc.collect()
+            for beaten in self.trials[1:]:
+                if beaten.strain > 1 and beaten is not self.best():
+                    shutil.rmtree(beaten.model.parent, ignore_errors=True)
+        self._slowest_trial = max(self._slowest_trial, time.monotonic() - start)
+        return trial
+
+    def _open(self, model: Path, config: Mapping[str, str]) -> Run:
+        threads = self.calibrated.threads
+        return open_session(model, threads=threads, config={**config, **TIMING_CONFIG}, shrink_arena=False).run
+
+    def _time(self, run: Run, model: Path) -> float:
+        if self._pacer:
+            pace, own = race([self._pacer[0], run], self.typical)
+            return self._pacer[1] * own / pace
+        stock = self._open(model, {})
+        lean_time, stock_time = race([run, stock], self.typical)
+        self.config, self._pacer = (
+            ({}, (stock, stock_time)) if stock_time * TIE < lean_time else (self.config, (run, lean_time))
+        )
+        return self._pacer[1]
+
+
+def _quickest(trials: Sequence[Trial]) -> Trial:
+    """Among those that tie for the shortest time, the most faithful. Depending on batch mates counts as slowness."""
+
+    def time_of(trial: Trial) -> float:
+        return trial.milliseconds * (TIE if "dynamic" in trial.plan.modes.values() else 1)
+
+    tied = [trial for trial in trials if time_of(trial) <= min(map(time_of, trials)) * TIE]
+    return min(tied, key=lambda trial: trial.fidelity.parity.rel_l2_mean if trial.fidelity else float("inf"))
+
+
+def _next_step(steps: Sequence[Step], failing: int, passing: int, allowed: float) -> int:
+    """The first step between the two whose predicted error is allowed."""
+    return next((index for index in range(failing + 1, passing) if steps[index].error <= allowed), passing - 1)
+
+
+def _report(trial: Trial) -> None:
+    if trial.fidelity is None:
+        log.info("  %s: its outputs are not finite", trial.name)
+        return
+    parity = trial.fidelity.parity
+    verdict = "meets the bar" if trial.strain <= 1 else "too near the bar" if trial.fidelity.strain <= 1 else "fails"
+    figures = trial.milliseconds, parity.cosine_mean, parity.rel_l2_worst
+    log.info("  %s: %.3g ms, mean cosine %.5f, worst relative L2 %.3g; %s", trial.name, *figures, verdict)
