@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
+from registry.bundle import naming
 from registry.compatibility import Fingerprint, index_conflicts, manifest_conflicts
 from registry.deadline import positive_seconds
 from registry.deploy import Options, is_offline, load_registered, open_model
@@ -200,7 +201,9 @@ class Live:
                 f"{bundle.label} would break its callers: {'; '.join(conflicts)}. Restart the service to take it."
             )
         model = open_model(bundle, self._subscription.options)
-        if conflicts := self._vector_conflicts(model):
+        with naming(bundle.label):
+            conflicts = self._vector_conflicts(model)
+        if conflicts:
             raise GateError(
                 f"{bundle.label} cannot share an index with the version in service: {'; '.join(conflicts)}. "
                 "Rebuild the index and restart, or watch with allow_new_vectors=True."

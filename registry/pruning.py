@@ -38,6 +38,9 @@ def list_cached() -> list[Cached]:
             last_used = max(path.stat().st_mtime for path in (folder, *own))
             with _sole_use(folder) as free:
                 found.append(Cached(folder, _label(folder), cache.folder_size(folder), not free, last_used, own))
+    for folder in (cache.cache_home() / "tensorrt").glob("*/"):
+        last_used = max(path.stat().st_mtime for path in (folder, *folder.iterdir()))
+        found.append(Cached(folder, f"TensorRT build {folder.name}", cache.folder_size(folder), False, last_used, {}))
     return sorted(found, key=lambda entry: -entry.last_used)
 
 
@@ -45,10 +48,11 @@ def prune(keep_days: float, *, dry_run: bool = False) -> tuple[list[Cached], lis
     """Remove all but what a process holds and what a reference loaded within `keep_days`. Returns (removed, kept)."""
     removed, kept = [], []
     for entry in list_cached():
-        needed = entry.in_use or (entry.fallback_for and time.time() - entry.last_used < keep_days * 86400)
+        worth_keeping = entry.fallback_for or entry.path.parent != cache.bundles_folder()  # an engine took minutes
+        needed = entry.in_use or (worth_keeping and time.time() - entry.last_used < keep_days * 86400)
         (removed if not needed and (dry_run or _remove(entry)) else kept).append(entry)
     if not dry_run:
-        for folder in cache.bundles_folder().glob(f"{_DOOMED}*"):
+        for folder in cache.bundles_folder().parent.glob(f"{_DOOMED}*"):
             shutil.rmtree(folder, ignore_errors=True)
     return removed, kept
 
@@ -59,7 +63,8 @@ def _remove(entry: Cached) -> bool:
         if not free:
             return False
         try:
-            entry.path.rename(entry.path.with_name(f"{_DOOMED}{uuid.uuid4().hex}"))
+            cache.bundles_folder().parent.mkdir(exist_ok=True)
+            entry.path.rename(cache.bundles_folder().with_name(f"{_DOOMED}{uuid.uuid4().hex}"))
         except FileNotFoundError:
             return True
         except PermissionError:

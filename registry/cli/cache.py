@@ -51,7 +51,9 @@ def _bytes(entries: list[Cached]) -> int:
 def _count(entries: list[Cached]) -> str:
     from registry.summary import size
 
-    return f"{len(entries)} version{'s' * (len(entries) != 1)}" + (f", {size(_bytes(entries))}" if entries else "")
+    return f"{len(entries)} {'entry' if len(entries) == 1 else 'entries'}" + (
+        f", {size(_bytes(entries))}" if entries else ""
+    )
 
 
 def _json(entry: Cached) -> dict[str, Any]:
