@@ -9,9 +9,9 @@ import numpy as np
 
 from registry.batching import embed
 from registry.errors import InputError
-from registry.manifest import Manifest, Signature, Text
+from registry.manifest import Signature, Text
 from registry.tensors import Array, Feeds, Outputs, Run
-from registry.tokenizer import Tokenizer, load_tokenizer
+from registry.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from registry.model import Model
@@ -32,8 +32,7 @@ class Encoder:
         if not hasattr(model, "current"):
             raise InputError(f"Encoder takes a loaded model, not a {type(model).__name__}: Encoder(registry.load(uri))")
         self._model = model
-        self._loaded: tuple[Manifest, Tokenizer] | None = None
-        self._tokenizer(model.current)
+        _ = model.current.tokenizer  # a model that has none is refused now, not at the first request
 
     def encode(self, texts: str | Iterable[str], *, prompt_name: str | None = None, prompt: str | None = None) -> Array:
         """float32 `[n, dim]` in input order, or `[dim]` for a bare string. Long texts are cut at the model's limit.
@@ -41,8 +40,8 @@ class Encoder:
         prompt_name: one of the model's own prompts, such as "query", in place of its default prompt.
         prompt: text to put before each input instead; "" for none.
         """
-        model = self._model.current
-        tokenizer = self._tokenizer(model)
+        model = self._model.current  # once, so that one call never mixes two versions
+        tokenizer = model.tokenizer
         vectors = encode_texts(
             model.run,
             model.manifest.signature,
@@ -52,23 +51,6 @@ class Encoder:
             threads=model.threads,
         )
         return vectors[0] if isinstance(texts, str) else vectors
-
-    def _tokenizer(self, model: Model) -> Tokenizer:
-        """A promotion may bring another tokenizer. Threads that race here each load a right one, so nothing locks."""
-        manifest, loaded = model.manifest, self._loaded
-        if loaded is not None and loaded[0] is manifest:
-            return loaded[1]
-        if manifest.text is None:
-            raise InputError(
-                f"Version {model.version} has no tokenizer, so it cannot encode text. "
-                "Encoder needs a model from `ortship export-encoder`; call run() on any other."
-            )
-        if loaded is not None and (loaded[0].text, loaded[0].assets) == (manifest.text, manifest.assets):
-            tokenizer = loaded[1]
-        else:
-            tokenizer = load_tokenizer(model.root, manifest.text)
-        self._loaded = manifest, tokenizer
-        return tokenizer
 
 
 def encode_texts(

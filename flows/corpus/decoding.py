@@ -116,7 +116,7 @@ def _wide_encoding(head: bytes) -> str | None:
             continue
         kana, breaks = len(_KANA.findall(text)), sum(map(text.count, " \n\r"))
         # A wide reading of narrow text swallows its spaces and line ends.
-        keeps_breaks = breaks > 0 and (breaks >= 0.75 * narrow_breaks or not could_be_narrow)
+        keeps_breaks = breaks > 0 and breaks >= (0.75 if could_be_narrow else 0.2) * narrow_breaks
         if "\0" not in text and (keeps_breaks or kana > 0.3 * len(text) or (text and text.isascii())):
             familiar[encoding] = kana + sum(map(str.isascii, text))
     return max(familiar, key=familiar.__getitem__, default=None)

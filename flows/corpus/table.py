@@ -47,7 +47,7 @@ def _separator(head: Sequence[str], known_names: Collection[str], tabular: bool)
         except csv.Error:
             continue
         headers = [row for row in rows[:_PREAMBLE_ROWS] if _is_known_header(row, known_names)]
-        if any(len(row) > 1 for row in headers):
+        if any(len(row) > 1 for row in headers) and (tabular or sum(len(row) > 1 for row in rows) > len(rows) / 2):
             return separator
         if not headers:
             fits[separator] = _fit(rows, likely=tabular or separator == "\t")
