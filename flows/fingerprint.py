@@ -69,6 +69,10 @@ def describe_code(item: Any, visited: set[int] | None = None) -> Iterator[str]:
             yield describe([item.__code__, item.__defaults__, item.__kwdefaults__])
             for value in _named_by(item):
                 yield from describe_code(value, visited)
+    elif callable(item) and not isinstance(item, torch.nn.Module) and _is_users_class(type(item)):
+        visited.add(id(item))
+        yield describe(getattr(item, "__dict__", None))
+        yield from describe_code(type(item), visited)
     else:
         yield describe(item)
 

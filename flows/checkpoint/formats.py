@@ -6,6 +6,7 @@ import datetime
 import json
 import pathlib
 import pickle
+import pickletools
 import re
 import types
 import warnings
@@ -44,7 +45,7 @@ def read_file(path: Path, *, trust: bool) -> Any:
     if head.startswith(_ZIP):
         return _read_archive(path, trust)
     if head.startswith(_PICKLE):
-        return _unpickle(path, trust, mapped=False)
+        return _read_legacy(path, trust)
     if len(head) < 9:
         raise _truncated(path)
     raise InputError(f"{path.name} is not a checkpoint. Give a file from torch.save, or a .safetensors file.")
@@ -108,30 +109,41 @@ def _read_archive(path: Path, trust: bool) -> Any:
     return _unpickle(path, trust, mapped="constants.pkl" not in entries)
 
 
+def _read_legacy(path: Path, trust: bool) -> Any:
+    """The format before torch 1.6: three small pickles, the content's, and then the tensors."""
+    with path.open("rb") as stream:
+        try:
+            first = [argument for _, argument, _ in pickletools.genops(stream)]
+            from_torch = torch.serialization.MAGIC_NUMBER in first
+            for _ in range(3 if from_torch else 0):
+                collections.deque(pickletools.genops(stream), maxlen=0)  # parses, and runs nothing
+        except ValueError:
+            raise _truncated(path) from None
+    if not from_torch:
+        raise InputError(f"{path.name} is a plain pickle, not a checkpoint. Save it with torch.save.")
+    return _unpickle(path, trust, mapped=False)
+
+
 def _unpickle(path: Path, trust: bool, mapped: bool) -> Any:
     allowed = [item for item in _plain_data() if item not in torch.serialization.get_safe_globals()]
-    try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            torch.serialization.safe_globals(allowed),
-            path.open("rb") as file,
-        ):
-            # A stream, because torch.load takes a path that ends in .safetensors at its word.
-            source = path if mapped else file
-            return torch.load(source, map_location="cpu", weights_only=not trust, mmap=mapped)
-    except Exception as error:  # a damaged pickle can raise anything
-        text = str(error)
-        if (isinstance(error, pickle.UnpicklingError) and "WeightsUnpickler" in text) or "GLOBAL" in text:
-            needed = re.search(r"GLOBAL (\S+)|got <class '([^']+)'", text)
-            raise _untrusted(
-                path, f"the Python object {needed[1] or needed[2]}" if needed else "Python objects"
-            ) from None
-        if isinstance(error, ImportError | AttributeError) and trust:
-            raise InputError(
-                f"{path.name} needs code that cannot be imported here ({explain(error)}). "
-                "Put that code on PYTHONPATH, or save the module's state_dict() instead."
-            ) from None
-        raise _truncated(path, explain(error)) from None
+    mapped = mapped and path.suffix != ".safetensors"  # given such a path, torch.load takes it at its word
+    with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(allowed), path.open("rb") as stream:
+        try:
+            return torch.load(path if mapped else stream, map_location="cpu", weights_only=not trust, mmap=mapped)
+        except Exception as error:  # a damaged pickle can raise anything
+            raise _unreadable(path, error) from None
+
+
+def _unreadable(path: Path, error: Exception) -> InputError:
+    if isinstance(error, pickle.UnpicklingError) and "weights_only" in str(error):
+        needed = re.search(r"GLOBAL (\S+)|got <class '([^']+)'", str(error))
+        return _untrusted(path, f"the Python object {needed[1] or needed[2]}" if needed else "Python objects")
+    if isinstance(error, ImportError | AttributeError):
+        return InputError(
+            f"{path.name} needs code that cannot be imported here ({explain(error)}). "
+            "Put that code on PYTHONPATH, or save the module's state_dict() instead."
+        )
+    return _truncated(path, explain(error))
 
 
 def _plain_data() -> list[Any]:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,10 +19,12 @@ from registry.manifest import Tolerance
 from registry.parity import IncomparableError, compare, row_errors, summarize
 from registry.tensors import Feeds, Outputs, Run
 
-_SLOW_CALL_SECONDS = 0.5  # past this, larger sizes of that axis are not tried
-_BUDGET_SECONDS = 20.0
+_SLOW_CALL_SECONDS = 0.5  # past this, larger inputs are not tried
+_BUDGET_SECONDS = 15.0
 _LARGEST_PROBE_BYTES = 32 * 2**20
 _ROUNDING = 1e-6
+_NEGLIGIBLE = 1e-5  # of the largest output on the traced input
+_SLACK = 10  # these probes look for another computation, and the gate judges precision
 
 
 @dataclass(frozen=True)
@@ -55,42 +57,45 @@ def on_samples(run: Run, job: Job, samples: Sequence[Sample], tolerance: Toleran
     return Mismatch(_where(job, feeds), f"output {worst.output!r} differs ({reasons[0]})", feeds)
 
 
-def on_probes(run: Run, job: Job, tolerance: Tolerance) -> Mismatch | None:
-    """Many more sizes, and values unlike the samples', to find branches and lengths that tracing baked in."""
+def on_probes(run: Run, job: Job, tolerance: Tolerance, *, other_values: bool) -> Mismatch | None:
+    """Many more sizes and, with `other_values`, values unlike the samples', to find what tracing baked in."""
+    if not (job.probe_sizes or other_values) or tolerance.rel_l2_worst is None:
+        return None
     deadline = time.monotonic() + _BUDGET_SECONDS
-    for where, feeds, expected, promised in _probes(job):
+    # Where an odd input makes an output tiny, the runtimes' approximations of exp and tanh differ by more than it.
+    usual = job.reference(job.trace)
+    floors = {name: _NEGLIGIBLE * float(np.abs(array.astype(float)).max(initial=0)) for name, array in usual.items()}
+    for where, feeds, expected, promised in _probes(job, other_values):
         try:
-            what = _difference(job, feeds, expected, run(feeds), tolerance)
+            actual = run(feeds)
         except Exception as error:
             if promised:  # elsewhere, an error is not a wrong answer
                 return _failure(where, error, feeds)
             continue
-        if what:
+        if what := _difference(job, feeds, expected, actual, _SLACK * tolerance.rel_l2_worst, floors):
             return Mismatch(where, what, feeds)
         if time.monotonic() > deadline:
             break
     return None
 
 
-def _probes(job: Job) -> Iterator[tuple[str, Feeds, Outputs, bool]]:
+def _probes(job: Job, other_values: bool) -> Iterator[tuple[str, Feeds, Outputs, bool]]:
     """Those that the module accepts, with its outputs and whether the signature covers them."""
-    axes, ranges = axes_of(job.signature), job.signature.axes
-    known = [*job.calibration[:16], *job.evaluation]
-    deriver, source = study(known, axes, seed=1), job.trace
-    if job.probe_sizes or not ranges:
-        for how, feeds in deriver.extremes(source):
-            if outputs := _reference(job, feeds):
-                yield f"{_where(job, feeds)} with {how}", feeds, outputs, False
-    base, too_slow = sizes_of(axes, source), math.inf
+    axes, ranges, source = axes_of(job.signature), job.signature.axes, job.trace
+    deriver = study([*job.calibration[:16], *job.evaluation], axes, seed=1)
+    for how, feeds in deriver.extremes(source) if other_values else ():
+        if outputs := _reference(job, feeds):
+            yield f"{_where(job, feeds)} with {how}", feeds, outputs, False
+    base, affordable = sizes_of(axes, source), float(_LARGEST_PROBE_BYTES)
     for index, sizes in enumerate(job.probe_sizes):
         growth = {name: math.prod(sizes[axis] / base[axis] for axis in dims.values()) for name, dims in axes.items()}
-        size = sum(source[name].nbytes * factor for name, factor in growth.items())
-        if size > min(too_slow, _LARGEST_PROBE_BYTES):
+        weight = sum(source[name].nbytes * factor for name, factor in growth.items())
+        if weight > affordable:
             continue
         feeds, start = deriver.derive(source, sizes, padded=index % 3 == 0), time.monotonic()
         outputs = _reference(job, feeds)
         if time.monotonic() - start > _SLOW_CALL_SECONDS or bytes_in(outputs or {}) > _LARGEST_PROBE_BYTES:
-            too_slow = size
+            affordable = weight
         if outputs:
             inside = all(ranges[axis].min <= size <= ranges[axis].max for axis, size in sizes.items())
             yield label(sizes) if inside else f"{label(sizes)}, outside the inferred range", feeds, outputs, inside
@@ -104,23 +109,25 @@ def _reference(job: Job, feeds: Feeds) -> Outputs | None:
     return None
 
 
-def _difference(job: Job, feeds: Feeds, expected: Outputs, actual: Outputs, tolerance: Tolerance) -> str:
+def _difference(
+    job: Job, feeds: Feeds, expected: Outputs, actual: Outputs, limit: float, floors: Mapping[str, float]
+) -> str:
     """Odd inputs can magnify rounding, so an error counts only where rounding the input cannot explain it."""
     try:
-        worst = max(row_errors([expected], [actual]), key=lambda error: error.rel_l2)
+        errors = [error for error in row_errors([expected], [actual]) if error.max_abs > floors.get(error.output, 0)]
     except IncomparableError as error:
         return str(error)
-    if tolerance.rel_l2_worst is None or worst.rel_l2 <= 10 * tolerance.rel_l2_worst:
+    worst = max(errors, key=lambda error: error.rel_l2, default=None)
+    if worst is None or worst.rel_l2 <= limit:
         return ""
     random = np.random.default_rng(0)
     nudged = {
         name: np.asarray(array * random.normal(1, _ROUNDING, array.shape), array.dtype)
-        if array.dtype.kind == "f"
-        else array
         for name, array in feeds.items()
+        if array.dtype.kind == "f"
     }
     with contextlib.suppress(IncomparableError):
-        if worst.rel_l2 <= 30 * compare([expected], [_reference(job, nudged) or {}]).rel_l2_worst:
+        if worst.rel_l2 <= _SLACK * compare([expected], [_reference(job, {**feeds, **nudged}) or {}]).rel_l2_worst:
             return ""
     return f"output {worst.output!r} differs (relative L2 {worst.rel_l2:.3g})"
 

@@ -99,7 +99,7 @@ def _attempt(
     finally:
         gc.collect()  # graphs are cyclic and hold the weights
     try:
-        problem = _problem(job, folder / "model.onnx", samples, tolerance)
+        problem = _problem(job, folder / "model.onnx", samples, tolerance, suspect=bool(fixed_at))
     except RegistryError as error:
         return _Attempt(exporter, None, str(error).replace(str(folder), "")[:400].rstrip("."))
     if problem and fixed_at:
@@ -117,12 +117,13 @@ def _write(job: Job, exporter: str, opset: int, folder: Path) -> Sequence[str]:
         return traced.fixed_at
 
 
-def _problem(job: Job, model: Path, samples: Sequence[Sample], tolerance: Tolerance) -> str:
+def _problem(job: Job, model: Path, samples: Sequence[Sample], tolerance: Tolerance, suspect: bool) -> str:
     session = open_session(model)
     session.run_options.log_severity_level = 4  # a failure is reported once, below
     if model.with_name(f"{model.name}.data").exists():  # slow to run, and the pipeline measures every sample anyway
         samples = list({tuple(array.shape for array in sample.inputs.values()): sample for sample in samples}.values())
-    mismatch = check.on_samples(session.run, job, samples, tolerance) or check.on_probes(session.run, job, tolerance)
+    mismatch = check.on_samples(session.run, job, samples, tolerance)
+    mismatch = mismatch or check.on_probes(session.run, job, tolerance, other_values=suspect)
     if mismatch is None:
         return ""
     assert isinstance(job.module, Flat)

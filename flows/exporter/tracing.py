@@ -4,17 +4,18 @@ import ast
 import contextlib
 import linecache
 import logging
+import sys
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import onnx_ir as ir
 import torch
 
 from flows import onnx_files
-from flows.failures import is_users_file
 from flows.job import Job
 from flows.prepare.axes import axes_of
 from flows.prepare.flat import Flat
@@ -36,7 +37,7 @@ _NOISY = (
 @dataclass(frozen=True)
 class Traced:
     model: ir.Model
-    fixed_at: Sequence[str] = ()  # the user's lines where a tensor became a Python value
+    fixed_at: Sequence[str] = ()  # the lines where a tensor became a Python value
 
 
 @contextlib.contextmanager
@@ -92,7 +93,7 @@ def _quiet() -> Iterator[list[warnings.WarningMessage]]:
     for logger in levels:
         logger.setLevel(logging.CRITICAL)
     try:
-        with warnings.catch_warnings(record=True) as caught:
+        with warnings.catch_warnings(record=True) as caught, mock.patch.object(torch._C, "_jit_onnx_log", create=True):
             warnings.simplefilter("always")
             yield caught
     finally:
@@ -106,10 +107,16 @@ def _conversions(caught: Sequence[warnings.WarningMessage]) -> list[str]:
         for warning in caught
         if issubclass(warning.category, torch.jit.TracerWarning)
         and str(warning.message).startswith(("Converting a tensor", "Iterating over", "Using len"))
-        and is_users_file(warning.filename)
+        and not _is_written_for_tracing(warning.filename)
         and not _only_checks(warning.filename, warning.lineno)
     }
     return list(places)
+
+
+def _is_written_for_tracing(file: str) -> bool:
+    """These convert sizes all the time, and keep clear of values while they are traced."""
+    libraries = (sys.modules.get(name) for name in ("torch", "transformers", "flows"))
+    return any(Path(file).is_relative_to(library.__path__[0]) for library in libraries if library)
 
 
 def _only_checks(file: str, line: int) -> bool:

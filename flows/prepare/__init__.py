@@ -1,11 +1,6 @@
 """From a recipe to a job: infer what the recipe leaves open, by running a copy of its model."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
-
 import numpy as np
-import torch
 
 from flows.job import Job
 from flows.prepare import splits
@@ -22,43 +17,24 @@ from flows.prepare.axes import (
     with_batch,
 )
 from flows.prepare.derive import study
-from flows.prepare.flat import Flat, check_arguments
-from flows.prepare.isolation import untouched_random_state, unwrapped, working_copy
+from flows.prepare.isolation import untouched_random_state
 from flows.prepare.ranges import inferred_range, stated_range, sweep
-from flows.prepare.samples import Layout, bytes_in, digest_of, layout_of, to_feeds
+from flows.prepare.samples import bytes_in, digest_of
+from flows.prepare.subject import SETS, Subject, describe_source, subject_of
 from flows.prepare.trials import Trials
 from flows.recipe import Recipe
 from registry.errors import InputError
-from registry.files import sha256_of
-from registry.manifest import Axis, Signature, Source
-from registry.tensors import Feeds, Run
+from registry.manifest import Axis, Signature
+from registry.tensors import Feeds
 
 __all__ = ["describe_source", "prepare", "untouched_random_state"]
-
-_SETS = ("calibration", "search", "evaluation")
-
-
-@dataclass(frozen=True)
-class _Subject:
-    """The model and its samples, whether it is a module or a file."""
-
-    module: Flat | Path
-    reference: Run
-    samples: list[Feeds]
-    stated: Mapping[str, list[Feeds]]
-    notes: Sequence[str]
-    axes: Axes | None = None
-
-    @property
-    def every_sample(self) -> list[Feeds]:
-        return [*self.samples, *(feeds for listed in self.stated.values() for feeds in listed)]
 
 
 def prepare(recipe: Recipe) -> Job:
     if not isinstance(recipe, Recipe):
         raise InputError(f"Expected a flows.Recipe(module, samples), not a {type(recipe).__name__}.")
     with untouched_random_state():
-        subject = _from_file(recipe) if isinstance(recipe.module, str | Path) else _from_module(recipe)
+        subject = subject_of(recipe)
         everything = subject.every_sample
         trials = Trials(subject.reference, study(everything, _axes(recipe, subject)), set(map(digest_of, everything)))
         _first_runs(trials, subject)
@@ -67,6 +43,7 @@ def prepare(recipe: Recipe) -> Job:
         sets, notes = _sets(subject, trials, plan)
         first, typical = subject.samples[0], plan.corner("opt")
         open_ended = [axis for axis in plan.ranges if axis not in recipe.ranges]
+        built_in = recipe._extras.rollout or recipe._extras.text  # their own evaluation spans their ranges
         return Job(
             module=subject.module,
             reference=subject.reference,
@@ -79,72 +56,11 @@ def prepare(recipe: Recipe) -> Job:
             search=sets["search"],
             evaluation=sets["evaluation"],
             notes=(*subject.notes, *notes),
-            probe_sizes=()
-            if recipe._extras.rollout or recipe._extras.text
-            else sweep(plan.ranges, plan.smallest, open_ended),
+            probe_sizes=() if built_in else sweep(plan.ranges, plan.smallest, open_ended),
         )
 
 
-def describe_source(recipe: Recipe) -> Source:
-    if recipe._extras.source:
-        return recipe._extras.source
-    if isinstance(recipe.module, str | Path):
-        path = Path(recipe.module).expanduser()
-        return Source(kind="onnx", name=path.name, sha256=sha256_of(path) if path.is_file() else None)
-    return Source(kind="module", name=type(unwrapped(recipe.module)).__name__)
-
-
-def _from_module(recipe: Recipe) -> _Subject:
-    if not isinstance(recipe.module, torch.nn.Module):
-        kind = type(recipe.module).__name__
-        raise InputError(f"The recipe's module must be a torch.nn.Module or the path of an ONNX file, not a {kind}.")
-    layout = layout_of(recipe.samples)
-    samples, stated = _read_sets(recipe, layout)
-    outputs = [recipe.outputs] if isinstance(recipe.outputs, str) else recipe.outputs
-    if outputs and len({*filter(None, map(str, outputs)), *layout.dtypes}) != len(outputs) + len(layout.dtypes):
-        raise InputError(f"The recipe's outputs {list(outputs)} must differ from each other and from the inputs.")
-    made_for_export = describe_source(recipe).kind != "module"
-    model = working_copy(recipe.module, share_weights=made_for_export)
-    check_arguments(model, [*layout.dtypes, *layout.constants])
-    for name, weight in model.named_parameters():
-        if not weight.sum().isfinite() and not weight.isfinite().all():
-            raise InputError(f"The module's weight {name} holds NaN or infinity. Export an earlier checkpoint.")
-    flat = Flat(model, list(layout.dtypes), layout.constants, outputs)
-    subject = _Subject(flat, flat.run, samples, stated, ())
-    notes = []
-    if others := {str(weight.dtype) for weight in recipe.module.parameters() if weight.is_floating_point()} - {
-        "torch.float32"
-    }:
-        notes.append(f"The weights are {min(others).removeprefix('torch.')}; the reference and the export are fp32.")
-    if fixed := [f"{name}={value!r}" for name, value in layout.constants.items() if value is not None]:
-        notes.append(f"Not tensors, and so fixed in the graph: {', '.join(fixed)}.")
-    if dropped := flat.left_out(min(subject.every_sample, key=bytes_in)):
-        notes.append(f"Not tensors, and so left out of the outputs: {', '.join(dropped[:8])}.")
-    return replace(subject, notes=notes)
-
-
-def _from_file(recipe: Recipe) -> _Subject:
-    from flows.prepare import onnx_model  # onnx is slow to import, and a reused export has no need of it
-
-    path = Path(str(recipe.module)).expanduser()
-    if recipe.outputs:
-        raise InputError("An ONNX file keeps its own output names. Leave `outputs` out of the recipe.")
-    interface = onnx_model.read_interface(path)
-    given = {name: getattr(recipe, name) for name in ("samples", *_SETS)}
-    read = {name: onnx_model.read_samples(samples, interface) for name, samples in given.items()}
-    samples, stated = _read_sets(replace(recipe, **read), interface.layout)
-    note = f"The reference is the ONNX file {path.name} itself: nothing here was compared with a PyTorch model."
-    subject = _Subject(path, onnx_model.run_file(path), samples, stated, [note])
-    return replace(subject, axes=onnx_model.declared_axes(interface, subject.every_sample))
-
-
-def _read_sets(recipe: Recipe, layout: Layout) -> tuple[list[Feeds], dict[str, list[Feeds]]]:
-    samples = to_feeds(recipe.samples, layout, "samples")
-    stated = {name: to_feeds(getattr(recipe, name), layout, name) for name in _SETS if getattr(recipe, name)}
-    return list({digest_of(sample): sample for sample in samples}.values()), stated
-
-
-def _axes(recipe: Recipe, subject: _Subject) -> Axes:
+def _axes(recipe: Recipe, subject: Subject) -> Axes:
     everything = subject.every_sample
     if (given := recipe.axes if recipe.axes is not None else subject.axes) is not None:
         return stated_axes(given, everything)
@@ -152,7 +68,7 @@ def _axes(recipe: Recipe, subject: _Subject) -> Axes:
     return next((wider for wider in with_batch(axes, smallest) if _is_batched(subject, wider, smallest)), axes)
 
 
-def _is_batched(subject: _Subject, axes: Axes, sample: Feeds) -> bool:
+def _is_batched(subject: Subject, axes: Axes, sample: Feeds) -> bool:
     """Whether the model takes one more row, and an output then has one more."""
     trials, sizes = Trials(subject.reference, study(subject.every_sample, axes), set()), sizes_of(axes, sample)
     before = trials.run(sample)
@@ -161,7 +77,7 @@ def _is_batched(subject: _Subject, axes: Axes, sample: Feeds) -> bool:
     return [array.shape for array in before.values()] != [array.shape for array in trials.seen[-1][1].values()]
 
 
-def _first_runs(trials: Trials, subject: _Subject) -> None:
+def _first_runs(trials: Trials, subject: Subject) -> None:
     """Run the smallest samples that between them move every axis, which shows the outputs' shapes."""
     smallest, *others = sorted(subject.every_sample, key=bytes_in)
     first = trials.run(smallest)
@@ -179,7 +95,7 @@ def _first_runs(trials: Trials, subject: _Subject) -> None:
             )
 
 
-def _ranges(recipe: Recipe, subject: _Subject, trials: Trials) -> dict[str, Axis]:
+def _ranges(recipe: Recipe, subject: Subject, trials: Trials) -> dict[str, Axis]:
     everything, known = subject.every_sample, names_of(trials.axes)
     if unknown := [axis for axis in recipe.ranges if axis not in known]:
         raise InputError(
@@ -201,7 +117,7 @@ def _ranges(recipe: Recipe, subject: _Subject, trials: Trials) -> dict[str, Axis
     return ranges
 
 
-def _sets(subject: _Subject, trials: Trials, plan: splits.Plan) -> tuple[splits.Sets, list[str]]:
+def _sets(subject: Subject, trials: Trials, plan: splits.Plan) -> tuple[splits.Sets, list[str]]:
     samples, stated = subject.samples, subject.stated
     if not stated and BATCH in plan.ranges:
         samples = splits.in_smaller_batches(samples, trials.axes, trials, plan.ranges[BATCH].min)
@@ -211,7 +127,7 @@ def _sets(subject: _Subject, trials: Trials, plan: splits.Plan) -> tuple[splits.
     sets["evaluation"] += splits.probes(
         trials, plan, sets["evaluation"], real["evaluation"], wide="evaluation" not in stated
     )
-    for name in (name for name in _SETS if name not in stated):
+    for name in (name for name in SETS if name not in stated):
         sets[name] += splits.top_up(trials, plan, name, sets[name], real[name])
     if not sets["evaluation"]:
         raise InputError("No new input could be derived from the sample. Give the recipe several different samples.")
@@ -228,6 +144,8 @@ def _notes(sets: splits.Sets, held_out: int, trials: Trials, plan: splits.Plan) 
             f"{total - held_out} of the {total} evaluation inputs were derived from the samples, "
             f"by resizing and perturbing them.{advice}"
         )
+    if all(array.min() == array.max() for array in sets["calibration"][0].values()):
+        notes.append("The first sample is a dummy of constants, so the evidence says little about real inputs.")
     fitted = {digest_of(feeds) for name in ("calibration", "search") for feeds in sets[name]}
     if shared := sum(digest_of(feeds) in fitted for feeds in sets["evaluation"]):
         notes.append(f"{shared} of the evaluation samples are also calibration or search samples, which flatters int8.")
@@ -238,10 +156,11 @@ def _notes(sets: splits.Sets, held_out: int, trials: Trials, plan: splits.Plan) 
     return notes
 
 
-def _trace(subject: _Subject, trials: Trials, sets: splits.Sets) -> Feeds:
+def _trace(subject: Subject, trials: Trials, sets: splits.Sets) -> Feeds:
     """The first sample, but with no axis of size 1, which an exporter would take for a fixed size."""
-    evaluated = set(map(digest_of, sets["evaluation"]))
-    first = next((feeds for feeds in subject.samples[:1] if digest_of(feeds) not in evaluated), sets["calibration"][0])
+    first = subject.samples[0]
+    if "calibration" not in subject.stated or digest_of(first) in map(digest_of, sets["evaluation"]):
+        first = sets["calibration"][0]
     sizes = sizes_of(trials.axes, first)
     if min(sizes.values(), default=2) > 1:
         return first

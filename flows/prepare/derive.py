@@ -82,8 +82,12 @@ class Deriver:
         return np.linspace(0, old - 1, new).round().astype(int)  # stretching keeps both ends, and padding in place
 
     def _ids(self, array: Array, habit: Habit) -> Array:
-        chosen = np.isin(array, habit.values) & (self.random.random(array.shape) < max(_REPLACED_IDS, 2 / array.size))
-        return np.where(chosen, self.random.choice(habit.values, array.shape), array)
+        """Some ids in every row become others."""
+        count, ordinary = len(habit.values), np.isin(array, habit.values)
+        lots = np.where(ordinary, self.random.random(array.shape), np.inf)
+        chosen = ordinary & ((lots < _REPLACED_IDS) | (lots == lots.min(axis=-1, keepdims=True)))
+        places = np.searchsorted(habit.values, array) + self.random.integers(1, max(count, 2), array.shape)
+        return np.where(chosen, habit.values[places % count], array)
 
     def _values(self, array: Array, habit: Habit) -> Array:
         low, high = habit.values
@@ -134,7 +138,7 @@ def _mask_values(name: str, arrays: Sequence[Array], seen: Array) -> Array | Non
         return None
     rows = [row for array in arrays for row in array.reshape(-1, array.shape[-1])[:64]]
     in_runs = all(np.count_nonzero(row[1:] != row[:-1]) <= 2 for row in rows)
-    if not (named or seen.dtype.kind != "f" or (len(seen) == 2 and in_runs)):
+    if not (named or (in_runs and (len(seen) == 2 or seen.dtype.kind != "f"))):
         return None
     if len(seen) == 1 and not (named and (seen[0] or seen.dtype.kind == "b")):
         return seen[[0, 0]]  # token types, or an additive mask that shows no padding

@@ -75,7 +75,7 @@ def leaves(result: Any, path: str = "") -> Iterator[tuple[str, Any]]:
             yield path or "output", result
         return
     for key, value in items:
-        parent = path or ("output" if isinstance(key, int) else "")
+        parent = path or ("output" if str(key).isdigit() else "")
         yield from leaves(value, f"{parent}_{key}" if parent else str(key))
 
 

@@ -15,6 +15,8 @@ from torch.overrides import TorchFunctionMode
 
 from registry.errors import InputError
 
+_CPU = torch.device("cpu")
+
 
 @contextlib.contextmanager
 def untouched_random_state() -> Iterator[None]:
@@ -32,7 +34,7 @@ def untouched_random_state() -> Iterator[None]:
 def plain_torch() -> Iterator[None]:
     """fp32 on the CPU with no gradients, whatever autocast or defaults the caller has on."""
     dtype, fast_path = torch.get_default_dtype(), torch.backends.mha.get_fastpath_enabled()
-    on_cpu = contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    on_cpu = contextlib.nullcontext() if torch.get_default_device().type == "cpu" else _CPU
     torch.set_default_dtype(torch.float32)
     torch.backends.mha.set_fastpath_enabled(False)  # it has no ONNX form, and fills padded positions differently
     try:
@@ -59,19 +61,22 @@ def working_copy(module: nn.Module, *, share_weights: bool = False) -> nn.Module
     Share only the weights of a module that nobody else uses: `eval()` and `forward()` may write to them.
     """
     with plain_torch():
-        memo: dict[int, Any] = {}
+        weights: dict[int, Any] = {}
         for name, weight in module.named_parameters():
             if nn.parameter.is_lazy(weight) or weight.is_meta:
                 raise InputError(f"The module's weight {name} has no values yet. Load its weights, or run it once.")
-            memo[id(weight)] = nn.Parameter(_plain(weight, fresh=not share_weights), requires_grad=False)
+            weights[id(weight)] = nn.Parameter(_plain(weight, fresh=not share_weights), requires_grad=False)
         with _PlainCopies():
             try:
-                result = _copy(module, memo := dict(known := memo))
+                memo = dict(weights)
+                result = _copy(module, memo)
             except Exception:
-                result = _copy(module, memo := known | _uncopyable(module))
+                memo = weights | _uncopyable(module)
+                result = _copy(module, memo)
         for part in result.modules():
             part._backward_hooks.clear()
             part._backward_pre_hooks.clear()
+            vars(part).update({key: _CPU for key, value in vars(part).items() if isinstance(value, torch.device)})
             _rebind_closures(part, memo)
         result.eval()
         return result.float().cpu()  # reaches the weights of TorchScript modules, which copy themselves

@@ -50,12 +50,12 @@ def between(span: Axis, seen: Sequence[int]) -> list[list[int]]:
 
 
 def sweep(ranges: Mapping[str, Axis], base: Sizes, open_ended: Sequence[str]) -> list[Sizes]:
-    """One axis at a time: across its range, and far outside one that the recipe left open. Cheap sizes come first."""
+    """One axis at a time: ever farther outside a range that the recipe left open, then densely inside it."""
     by_axis = []
     for axis, span in ranges.items():
+        beyond = [span.max * 2**power for power in range(1, _FARTHEST.bit_length())]
+        outside = [size for size in (1, 2, 3, span.max + 1, *beyond) if not span.min <= size <= span.max]
         stride = math.ceil((span.max - span.min + 1) / _SWEPT) | 1  # odd, to meet both parities
-        sizes = set(range(span.min, span.max + 1, stride))
-        if axis in open_ended:
-            sizes |= {1, 2, 3, span.max + 1, *(span.max * 2**power for power in range(1, _FARTHEST.bit_length()))}
-        by_axis.append([{**base, axis: size} for size in sorted(sizes)])
+        sizes = [*(outside if axis in open_ended else ()), *range(span.min, span.max + 1, stride)]
+        by_axis.append([{**base, axis: size} for size in dict.fromkeys(sizes)])
     return [sizes for group in zip_longest(*by_axis) for sizes in group if sizes]

@@ -1,0 +1,97 @@
+"""What a recipe exports, a module or an ONNX file, as something that can be run on its samples."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from flows.prepare.axes import Axes
+from flows.prepare.flat import Flat, check_arguments
+from flows.prepare.isolation import unwrapped, working_copy
+from flows.prepare.samples import Layout, bytes_in, digest_of, layout_of, to_feeds
+from flows.recipe import Recipe
+from registry.errors import InputError
+from registry.files import sha256_of
+from registry.manifest import Source
+from registry.tensors import Feeds, Run
+
+SETS = ("calibration", "search", "evaluation")
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The model and its samples, whether it is a module or a file."""
+
+    module: Flat | Path
+    reference: Run
+    samples: list[Feeds]
+    stated: Mapping[str, list[Feeds]]
+    notes: Sequence[str]
+    axes: Axes | None = None
+
+    @property
+    def every_sample(self) -> list[Feeds]:
+        return [*self.samples, *(feeds for listed in self.stated.values() for feeds in listed)]
+
+
+def describe_source(recipe: Recipe) -> Source:
+    if recipe._extras.source:
+        return recipe._extras.source
+    if isinstance(recipe.module, str | Path):
+        path = Path(recipe.module).expanduser()
+        return Source(kind="onnx", name=path.name, sha256=sha256_of(path) if path.is_file() else None)
+    return Source(kind="module", name=type(unwrapped(recipe.module)).__name__)
+
+
+def subject_of(recipe: Recipe) -> Subject:
+    return _from_file(recipe) if isinstance(recipe.module, str | Path) else _from_module(recipe)
+
+
+def _from_module(recipe: Recipe) -> Subject:
+    if not isinstance(recipe.module, torch.nn.Module):
+        kind = type(recipe.module).__name__
+        raise InputError(f"The recipe's module must be a torch.nn.Module or the path of an ONNX file, not a {kind}.")
+    layout = layout_of(recipe.samples)
+    samples, stated = _read_sets(recipe, layout)
+    outputs = [recipe.outputs] if isinstance(recipe.outputs, str) else recipe.outputs
+    if outputs and len({*filter(None, map(str, outputs)), *layout.dtypes}) != len(outputs) + len(layout.dtypes):
+        raise InputError(f"The recipe's outputs {list(outputs)} must differ from each other and from the inputs.")
+    made_for_export = describe_source(recipe).kind != "module"
+    model = working_copy(recipe.module, share_weights=made_for_export)
+    check_arguments(model, [*layout.dtypes, *layout.constants])
+    for name, weight in model.named_parameters():
+        if not weight.sum().isfinite() and not weight.isfinite().all():
+            raise InputError(f"The module's weight {name} holds NaN or infinity. Export an earlier checkpoint.")
+    flat = Flat(model, list(layout.dtypes), layout.constants, outputs)
+    subject = Subject(flat, flat.run, samples, stated, ())
+    notes = []
+    dtypes = {str(weight.dtype) for weight in recipe.module.parameters() if weight.is_floating_point()}
+    if others := dtypes - {"torch.float32"}:
+        notes.append(f"The weights are {min(others).removeprefix('torch.')}; the reference and the export are fp32.")
+    if fixed := [f"{name}={value!r}" for name, value in layout.constants.items() if value is not None]:
+        notes.append(f"Not tensors, and so fixed in the graph: {', '.join(fixed)}.")
+    if dropped := flat.left_out(min(subject.every_sample, key=bytes_in)):
+        notes.append(f"Not tensors, and so left out of the outputs: {', '.join(dropped[:8])}.")
+    return replace(subject, notes=notes)
+
+
+def _from_file(recipe: Recipe) -> Subject:
+    from flows.prepare import onnx_model  # onnx is slow to import, and a reused export has no need of it
+
+    path = Path(str(recipe.module)).expanduser()
+    if recipe.outputs:
+        raise InputError("An ONNX file keeps its own output names. Leave `outputs` out of the recipe.")
+    interface = onnx_model.read_interface(path)
+    given = {name: getattr(recipe, name) for name in ("samples", *SETS)}
+    read = {name: onnx_model.read_samples(samples, interface) for name, samples in given.items()}
+    samples, stated = _read_sets(replace(recipe, **read), interface.layout)
+    note = f"The reference is the ONNX file {path.name} itself: nothing here was compared with a PyTorch model."
+    subject = Subject(path, onnx_model.run_file(path), samples, stated, [note])
+    return replace(subject, axes=onnx_model.declared_axes(interface, subject.every_sample))
+
+
+def _read_sets(recipe: Recipe, layout: Layout) -> tuple[list[Feeds], dict[str, list[Feeds]]]:
+    samples = to_feeds(recipe.samples, layout, "samples")
+    stated = {name: to_feeds(getattr(recipe, name), layout, name) for name in SETS if getattr(recipe, name)}
+    return list({digest_of(sample): sample for sample in samples}.values()), stated
