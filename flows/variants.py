@@ -3,6 +3,7 @@
 import gc
 import shutil
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from flows.engine.build import build_engine, missing_runtime
@@ -15,6 +16,7 @@ from flows.quantize.int8 import build_int8
 from flows.quantize.qdq import build_qdq
 from flows.recipe import Recipe
 from flows.settings import LINEAGE, Settings, tolerance_for, with_parents
+from flows.tuning import faster_config
 from registry.files import describe_folder
 from registry.manifest import Tolerance, Variant
 from registry.trials import judged
@@ -82,9 +84,7 @@ def _build(
     name: str, parent: Path, folder: Path, job: Job, tolerance: Tolerance, settings: Settings, yardstick: Yardstick
 ) -> Built:
     if name == "onnx":
-        return export_onnx(
-            job, folder, tolerance, exporter=settings.exporter, opset=settings.opset, samples=yardstick.samples
-        )
+        return _build_onnx(folder, job, tolerance, settings, yardstick)
     if _is_engine(name):
         return build_engine(parent, folder, job.signature, settings.engine)
     rollout = yardstick.rollout
@@ -93,3 +93,12 @@ def _build(
     if name == "qdq":
         return build_qdq(parent, folder, job, settings.quantize)
     return build_fp16(parent, folder, job, threads=yardstick.threads)
+
+
+def _build_onnx(folder: Path, job: Job, tolerance: Tolerance, settings: Settings, yardstick: Yardstick) -> Built:
+    built = export_onnx(
+        job, folder, tolerance, exporter=settings.exporter, opset=settings.opset, samples=yardstick.samples
+    )
+    if built.model is None or built.reason:
+        return built
+    return replace(built, session_config=faster_config(built.model, job.typical, yardstick.threads))
