@@ -19,7 +19,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from registry.errors import OutageError, RegistryError
+from registry.errors import RegistryError
 from registry.manifest import Record
 from registry.reference import Reference, Version
 
@@ -60,23 +60,24 @@ class Entry:
 
     @contextlib.contextmanager
     def writing(self, patience: float) -> Iterator[None]:
-        """Be the one process that adds files. Waits for another while it makes progress, and `patience` more."""
+        """Be the one process that adds files, so that each is downloaded once.
+
+        The lock only saves work. After `patience` seconds with no sign of progress from its holder, go on without it.
+        """
         from filelock import FileLock, Timeout
 
         lock = FileLock(self.root / ".download.lock")
         with explaining_write_errors(f"the cache at {cache_home()}", "`ortship cache prune`, or set ORTSHIP_CACHE"):
             progress, since = None, time.monotonic()
-            while not lock.is_locked:
+            while not lock.is_locked and time.monotonic() - since < patience:
                 try:
-                    lock.acquire(timeout=1, poll_interval=0.02)
+                    lock.acquire(timeout=min(patience, 1), poll_interval=0.02)
                 except Timeout:
-                    if (now := folder_size(self.root)) != progress:
-                        progress, since = now, time.monotonic()
-                    elif time.monotonic() - since > patience:
-                        raise OutageError(f"Another process's download into {self.root} has stalled.") from None
+                    if (size := folder_size(self.root)) != progress:
+                        progress, since = size, time.monotonic()
             try:
-                for leftover in self.root.glob(f"{PARTIAL}*"):
-                    leftover.unlink()
+                for leftover in self.root.glob(f"{PARTIAL}*") if lock.is_locked else ():
+                    leftover.unlink(missing_ok=True)
                 yield
             finally:
                 lock.release()
@@ -139,13 +140,16 @@ class LastGood(Record):
 
 
 def remember(record: LastGood) -> None:
-    name = _ref_name(record.identity, record.reference)
+    path = refs_folder() / _ref_name(record.identity, record.reference)
+    if read_ref(path) == record:
+        with contextlib.suppress(OSError):
+            os.utime(path)  # pruning goes by it
+        return
     try:
-        refs_folder().mkdir(parents=True, exist_ok=True)
-        write_atomically(refs_folder(), name, [record.model_dump_json().encode()])
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path.parent, path.name, [record.model_dump_json().encode()])
     except OSError as error:
-        if read_ref(refs_folder() / name) != record:
-            log.warning(f"Cannot note {record.reference} in the cache ({error.strerror}), so an outage will miss it.")
+        log.warning(f"Cannot note {record.reference} in the cache ({error.strerror}), so an outage will miss it.")
 
 
 def recall(registry_identity: str, reference: Reference) -> LastGood | None:

@@ -13,7 +13,7 @@ from registry.tensors import Feeds
 
 log = logging.getLogger("ortship")
 
-_ANY_RANK = ("...",)
+ANY_RANK = ("...",)
 _REMEMBERED = 1024
 
 
@@ -57,7 +57,7 @@ class InputChecker:
                 )
             if array.dtype != spec.dtype:
                 raise InputError(f"Input {name!r} is {array.dtype}, not {spec.dtype}. Use .astype(np.{spec.dtype}).")
-            if spec.shape != _ANY_RANK:
+            if spec.shape != ANY_RANK:
                 self._check_shape(spec, array.shape, sizes)
 
     def _check_shape(self, spec: TensorSpec, shape: tuple[int, ...], sizes: dict[str, tuple[int, str]]) -> None:

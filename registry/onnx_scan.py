@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from registry.errors import BundleError
+from registry.inputs import ANY_RANK
 from registry.manifest import Signature, TensorSpec, check_bundle_path
 
 Buffer = mmap.mmap | bytes
@@ -90,10 +91,10 @@ def _engine_files(data: Buffer, node: Span) -> Iterator[str]:
 
 
 def _spec(data: Buffer, value: Span) -> TensorSpec:
-    """A tensor of unknown rank gets the shape ("...",); strings, sequences and maps get the dtype "object"."""
+    """With no stated axes ONNX Runtime takes any rank. Strings, sequences and maps get the dtype "object"."""
     tensor = _first(data, _first(data, value, 2), 1)
     dimensions = _spans(data, _first(data, tensor, 2), 1)
-    shape = tuple(_size(data, dimension) for dimension in dimensions) if _spans(data, tensor, 2) else ("...",)
+    shape = tuple(_size(data, dimension) for dimension in dimensions) or ANY_RANK
     dtype = _DTYPES.get(_integer(data, tensor, 1) or 0, "object")
     return TensorSpec(name=_text(data, _first(data, value, 1)), dtype=dtype, shape=shape)
 

@@ -14,10 +14,10 @@ import types
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from registry import sqlite_store
+from registry import databases
 from registry.credentials import redact, without_user
 from registry.deadline import http_limits, timeout_or_default, within
-from registry.errors import InputError, MissingExtraError, NotFoundError, RegistryError
+from registry.errors import InputError, NotFoundError, RegistryError
 from registry.reference import Reference, Version, parse_reference
 from registry.store_errors import is_store_error, translate
 
@@ -39,8 +39,8 @@ class Store:
 
         if not registry_uri:
             registry_uri = os.environ.get("MLFLOW_REGISTRY_URI") if tracking_uri else mlflow.get_registry_uri()
-        self.tracking_uri = sqlite_store.anchored(tracking_uri or mlflow.get_tracking_uri())
-        self.registry_uri = sqlite_store.anchored(registry_uri or self.tracking_uri)
+        self.tracking_uri = databases.anchored(tracking_uri or mlflow.get_tracking_uri())
+        self.registry_uri = databases.anchored(registry_uri or self.tracking_uri)
         self.timeout = timeout_or_default(timeout)
 
     @property
@@ -81,7 +81,7 @@ class Store:
 
     def ask(self, doing: str, question: Callable[[MlflowClient], T]) -> T:
         """Read from the registry within the deadline. Never write this way: a late call is left to run."""
-        if (database := sqlite_store.database_path(self.registry_uri)) is not None:
+        if (database := databases.sqlite_path(self.registry_uri)) is not None:
             if not database.exists():
                 raise NotFoundError(
                     f"There is no registry at {database}. Set MLFLOW_TRACKING_URI to your MLflow server or store."
@@ -130,9 +130,9 @@ class Store:
 
         with self.translating("opening the store"):
             try:
-                with sqlite_store.opening(tracking_uri):
+                with databases.opening(tracking_uri, self.timeout):
                     client = MlflowClient(tracking_uri, self.registry_uri)
-                with sqlite_store.opening(self.registry_uri):
+                with databases.opening(self.registry_uri, self.timeout):
                     client._get_registry_client()
             except Exception as error:
                 if any(isinstance(e, UnsupportedModelRegistryStoreURIException) for e in (error, error.__context__)):
@@ -144,8 +144,6 @@ class Store:
         return client
 
     def _unsupported(self) -> RegistryError:
-        if self.registry_uri.startswith(("sqlite", "postgresql", "mysql", "mssql")):
-            return MissingExtraError("MLflow's database support", "export,cpu")
         return InputError(
             f"MLflow cannot open {self.redact(self.tracking_uri)} with the registry {self.address}. "
             "Set MLFLOW_TRACKING_URI to a server (http://HOST:PORT) or a database (sqlite:///FILE)."

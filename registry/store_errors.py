@@ -1,5 +1,6 @@
 """Tell an answer from an outage, whichever library carried the call."""
 
+import re
 import traceback
 
 from registry.errors import AccessError, InputError, MissingExtraError, NotFoundError, OutageError, RegistryError
@@ -7,6 +8,7 @@ from registry.errors import AccessError, InputError, MissingExtraError, NotFound
 _LIBRARIES = {"mlflow", "requests", "urllib3", "boto3", "botocore", "s3transfer", "sqlalchemy", "alembic", "sqlite3"}
 _EXTRAS = {"boto3": "s3", "botocore": "s3", "sqlalchemy": "export,cpu", "alembic": "export,cpu"}
 _NO_CREDENTIALS = {"NoCredentialsError", "PartialCredentialsError"}
+_DATABASE_REFUSAL = re.compile("authentication failed for user|Access denied for user|Login failed for user")
 _MAX_DETAIL = 400
 
 
@@ -20,9 +22,9 @@ def translate(error: BaseException, doing: str, detail: str, where: str) -> Regi
     """`detail` is the error's text and `where` the store's address, both free of credentials."""
     if isinstance(error, ModuleNotFoundError):
         return MissingExtraError(str(error.name), _EXTRAS[str(error.name)])
-    status = _status(error)
+    status = 401 if _DATABASE_REFUSAL.search(detail) else _status(error)
     if "Connection refused" in detail:
-        detail = f"connection refused: {detail[:_MAX_DETAIL].partition(' failed with')[0]}"
+        detail = "connection refused"
     detail = " ".join(detail.split())[:_MAX_DETAIL].rstrip(".")
     if status in (401, 403, 407):
         return AccessError(

@@ -11,9 +11,9 @@ from click.testing import CliRunner
 
 import registry
 from registry.bundle import open_bundle
-from registry.cache import PARTIAL, Entry, cache_home, refs_folder
+from registry.cache import PARTIAL, Entry, cache_home, refs_folder, write_atomically
 from registry.cli.cache import cache
-from registry.errors import BundleError, OutageError
+from registry.errors import BundleError
 from registry.files import describe_file
 from registry.store import Store
 from tests.support.bundles import write_bundle
@@ -120,7 +120,7 @@ def test_the_stores_copy_can_be_checked_past_a_good_cache(shelf):
         open_bundle(shelf.production).check_stored()
 
 
-# A limit on file size fails a write part of the way in, as a full disk does. Root ignores permissions, so it steps down.
+# A limit on file size fails a write halfway, as a full disk does. Root ignores permissions, so it steps down.
 BAD_DISKS = """
 import json, os, resource, subprocess, sys
 import registry
@@ -162,9 +162,9 @@ def test_a_full_disk_and_a_read_only_cache(shelf, monkeypatch):
 def test_waiting_for_a_stuck_process_ends(shelf):
     shelf.add()
     bundle = open_bundle(shelf.production)
-    with Entry(bundle.root.name).writing(patience=1), pytest.raises(OutageError, match="has stalled"):
-        bundle.cached.stored.stall_seconds = 0.1
-        bundle.fetch(bundle.manifest.files)
+    with Entry(bundle.root.name).writing(patience=1), Entry(bundle.root.name).writing(patience=0.05):
+        write_atomically(bundle.root, "written", [b"without the lock"])
+    assert (bundle.root / "written").read_bytes() == b"without the lock"
 
 
 def test_a_damaged_reference_is_a_miss(shelf):

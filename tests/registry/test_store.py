@@ -109,6 +109,14 @@ def test_unusable_settings_are_explained(monkeypatch):
         Store("http://127.0.0.1:1")
 
 
+def test_a_database_that_cannot_be_opened_is_reported_without_retries(tmp_path, caplog):
+    (tmp_path / "text.db").write_text("not a database, though long enough to have a header" * 9)
+    for path, message in [(tmp_path / "text.db", "file is not a database"), (tmp_path, "unable to open")]:
+        with pytest.raises(OutageError, match=message):
+            Store(f"sqlite:///{path}").resolve("models:/a/1")
+    assert "retried" not in caplog.text
+
+
 def test_a_pickle_holds_no_password_and_a_worker_uses_its_own(monkeypatch):
     data = pickle.dumps(Store("http://ann:s3cret@127.0.0.1:1"))
     assert b"s3cret" not in data
