@@ -77,7 +77,8 @@ class Store:
         except Exception as error:
             if not is_store_error(error):
                 raise
-            raise translate(error, doing, self.redact(str(error)), where or self.address) from None
+            detail = self.redact(str(getattr(error, "orig", None) or error))  # SQLAlchemy wraps the driver's words
+            raise translate(error, doing, detail, where or self.address) from None
 
     def ask(self, doing: str, question: Callable[[MlflowClient], T]) -> T:
         """Read from the registry within the deadline. Never write this way: a late call is left to run."""
