@@ -75,8 +75,7 @@ class Calibrated:
         if site.kind == "conv":
             return [weights.quantize_conv(layer, mean) for layer in site.layers]
         divisors, feedback = self.smoothing(site, mode, tuned).divisors, self.feedback(site)[0] if tuned else None
-        block = weights.block_size(site) if mode == "blockwise" else None
-        return [weights.quantize_dense(layer, divisors, block, feedback, mean) for layer in site.layers]
+        return [weights.quantize_dense(layer, divisors, mode == "blockwise", feedback, mean) for layer in site.layers]
 
     def ranges(self, tuned: bool, method: str) -> Mapping[str, Range]:
         """Of every watched tensor; for the input of a dense site, after its smoothing."""

@@ -91,8 +91,9 @@ def _describe_plan(calibrated: Calibrated, plan: Plan) -> dict[str, Any]:
 def _describe_search(search: Search, options: QuantizeOptions) -> dict[str, Any]:
     seconds = time.monotonic() - search.deadline + options.budget
     settings: dict[str, Any] = {"search_seconds": round(seconds, 1), "search_cut_short": search.cut_short}
-    if total := sum(search.harm.values()):
-        ranked = sorted(search.harm.items(), key=lambda item: -item[1])[:_LISTED_LAYERS]
+    harms = {site: max(by_mode.values()) for site, by_mode in search.harm.items()}
+    if total := sum(harms.values()):
+        ranked = sorted(harms.items(), key=lambda item: -item[1])[:_LISTED_LAYERS]
         settings["most_sensitive"] = {site.label: round(harm / total, 3) for site, harm in ranked}
     return settings
 
@@ -115,6 +116,4 @@ def _shortfall(search: Search, best: Trial) -> str:
     if best.fidelity and best.fidelity.strain <= 1:
         return ""
     advice = "raise --int8-budget" if search.cut_short else "loosen int8's tolerance to serve it"
-    return (
-        f"none of {len(search.trials)} candidates met the bar on the search samples, and this is the nearest: {advice}"
-    )
+    return f"none of {len(search.trials)} candidates met the bar in the search, and this is the nearest: {advice}"

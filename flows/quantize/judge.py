@@ -10,7 +10,7 @@ from flows.job import Job
 from flows.rollout import visit
 from registry.golden import Sample
 from registry.manifest import Parity, Rollout, Tolerance
-from registry.parity import compare
+from registry.parity import compare, row_errors, summarize
 from registry.rollout import roll_out
 from registry.tensors import Feeds, Run
 
@@ -30,6 +30,7 @@ class Fidelity:
     parity: Parity
     strain: float
     expected_strain: float  # with the margin for samples not yet seen
+    hardest: tuple[int, ...]  # the samples, worst first
 
 
 def reference_samples(job: Job, rollout: Rollout | None, seconds: float) -> list[Sample]:
@@ -46,14 +47,17 @@ def reference_samples(job: Job, rollout: Rollout | None, seconds: float) -> list
 
 
 def fidelity_of(run: Run, samples: Sequence[Sample], tolerance: Tolerance, rollout: Rollout | None) -> Fidelity:
-    parity = compare([sample.outputs for sample in samples], [run(sample.inputs) for sample in samples])
+    errors = row_errors([sample.outputs for sample in samples], [run(sample.inputs) for sample in samples])
+    parity = summarize(errors)
     shares = _shares(parity, tolerance)
     if rollout and tolerance.rollout_rel_l2 is not None:
         starts = [sample for sample in samples if sample.states]
         ends = [{"state": list(roll_out(run, start.inputs, rollout))[-1]} for start in starts]
         drift = compare([{"state": start.states[-1]} for start in starts], ends)
         shares += _shares(drift, Tolerance(rel_l2_worst=tolerance.rollout_rel_l2))
-    return Fidelity(parity, *map(float, np.max(shares or [(0, 0)], axis=0)))
+    strain, expected_strain = np.max(shares or [(0, 0)], axis=0)
+    hardest = dict.fromkeys(row.sample for row in sorted(errors, key=lambda row: -row.rel_l2))
+    return Fidelity(parity, float(strain), float(expected_strain), tuple(hardest))
 
 
 def _shares(parity: Parity, tolerance: Tolerance) -> list[tuple[float, float]]:

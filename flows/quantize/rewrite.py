@@ -9,7 +9,7 @@ from flows.quantize.calibrated import Calibrated, Plan
 from flows.quantize.graph import MICROSOFT, Editor, made_by, name_of, operands
 from flows.quantize.ranges import Range
 from flows.quantize.sites import Layer, Site, after_relu
-from flows.quantize.weights import IntegerLayer, block_size
+from flows.quantize.weights import BLOCK, IntegerLayer
 from registry.tensors import Array
 
 PER_TOKEN_OPSET = 21
@@ -44,7 +44,7 @@ def write_site(editor: Editor, calibrated: Calibrated, plan: Plan, site: Site) -
     if smoothing.strength:
         x = editor.op("Mul", x, 1 / smoothing.divisors)
     if mode == "blockwise":
-        return [_blockwise(editor, x, layer, block_size(site)) for layer in integers]
+        return [_blockwise(editor, x, layer) for layer in integers]
     if mode == "per-token":
         return _per_token(editor, x, integers, smoothing.zero_point)
     if mode == "dynamic":
@@ -74,11 +74,11 @@ def _per_token(editor: Editor, x: ir.Value, layers: Sequence[IntegerLayer], zero
     return [editor.op("Add", rows, layer.bias) for rows, layer in zip(scaled, layers, strict=True)]
 
 
-def _blockwise(editor: Editor, x: ir.Value, layer: IntegerLayer, block: int) -> ir.Value:
+def _blockwise(editor: Editor, x: ir.Value, layer: IntegerLayer) -> ir.Value:
     channels, width = layer.values.shape
-    padded = np.pad(layer.values.T, ((0, 0), (0, -channels % block)))
-    blocks = (padded.view(np.uint8) ^ 0x80).reshape(width, -1, block)  # the operator's zero point is 128
-    shape = {"K": channels, "N": width, "bits": 8, "block_size": block}
+    padded = np.pad(layer.values.T, ((0, 0), (0, -channels % BLOCK)))
+    blocks = (padded.view(np.uint8) ^ 0x80).reshape(width, -1, BLOCK)  # the operator's zero point is 128
+    shape = {"K": channels, "N": width, "bits": 8, "block_size": BLOCK}
     inputs = x, blocks, layer.steps.T, None, None, layer.bias
     return editor.op("MatMulNBits", *inputs, domain=MICROSOFT, accuracy_level=4, **shape)  # level 4: int8 arithmetic
 

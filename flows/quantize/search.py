@@ -55,11 +55,11 @@ class Search:
     scratch: Path
     deadline: float
     trials: list[Trial] = field(default_factory=list)
-    harm: Mapping[Site, float] = field(default_factory=dict)
+    harm: dict[Site, dict[Mode, float]] = field(default_factory=dict)
     config: Mapping[str, str] = field(default_factory=lambda: LEAN_CONFIG)
     cut_short: bool = False
     _pacer: tuple[Run, float] | None = None  # the first candidate and its time: all others are timed beside it
-    _slowest_trial: float = 0.0
+    _last_seconds: float = 0.0
 
     def run(self, method: str) -> Trial:
         """The most promising candidates come first, so that a short budget loses the least."""
@@ -69,10 +69,11 @@ class Search:
         if kinds >= {"dense", "conv"}:
             modes = {site: mode for site, mode in self.trials[0].plan.modes.items() if site.kind != "conv"}
             self._try("smoothquant, convolutions in fp32", Plan(modes, method=ranges))
-        if method == SEARCH and self.best().strain > 1:
-            self._try("smoothquant, percentile", replace(self.best().plan, method="percentile"))
         if self.best().strain > 1:
-            self._mix(_quickest(self.trials).plan)
+            base = _quickest(self.trials)
+            self._mix(base)
+            if method == SEARCH:
+                self._try("smoothquant, percentile", replace(base.plan, method="percentile"))
         for name, plan in self._others(ranges, method == SEARCH) if "dense" in kinds else ():
             self._try(name, plan)
         self._pacer = None
@@ -93,23 +94,17 @@ class Search:
             others += [("smoothquant, entropy", named_plan(calibrated, "smoothquant", "entropy"))] * any_method
         return others
 
-    def _mix(self, base: Plan) -> None:
+    def _mix(self, base: Trial) -> None:
         """Raise the precision of the most sensitive layers, as far as the bar needs and no further."""
-        if not self._has_time(trials=3):
+        if base.fidelity is None or not self._has_time(trials=2):
             return
-        log.info("  ranking %d groups of layers by their effect on the outputs", len(base.modes))
-        inputs, seconds = [sample.inputs for sample in self.samples], self.deadline - time.monotonic()
-        try:
-            self.harm = measure_harm(self.calibrated, base, inputs, seconds * _SHARE_FOR_RANKING)
-        except IncomparableError:
-            return
+        inputs = [self.samples[index].inputs for index in _hard_and_ordinary(base.fidelity.hardest)]
+        self._rank(base.plan, inputs)
         ladder: list[Mode] = ["blockwise"]
-        if allows_per_token(self.calibrated):
-            ladder.append("per-token")
         if all(len(array) == 1 for sample in inputs for array in sample.values() if array.ndim):
             ladder.append("dynamic")  # only with no batch mates, whose values would shift a row's scale
-        steps = upgrades(self.calibrated, base, self.harm, ladder)
-        failing, passing, last, strain = 0, len(steps), 0, next(t.strain for t in self.trials if t.plan is base)
+        steps = upgrades(self.calibrated, base.plan, self.harm, ladder)
+        failing, passing, last, strain = 0, len(steps), 0, base.strain
         for _ in range(_MOST_MIXED):
             if passing - failing <= 1 or (passing < len(steps) and steps[passing].cost < steps[failing].cost * TIE):
                 break
@@ -123,8 +118,20 @@ class Search:
             if 0.9 < strain <= 1:
                 break
 
+    def _rank(self, base: Plan, inputs: Sequence[Feeds]) -> None:
+        """A static range also clips, which no formula foresees, so per-token scales are measured in their own right."""
+        log.info("  ranking %d groups of layers by their effect on the outputs", len(base.modes))
+        static = [site for site, mode in base.modes.items() if site.kind == "dense" and mode == "static"]
+        plans = [base]
+        if static and allows_per_token(self.calibrated):
+            plans.append(Plan(dict.fromkeys(static, "per-token")))
+        seconds = (self.deadline - time.monotonic()) * _SHARE_FOR_RANKING / len(plans)
+        for plan in plans:
+            for site, error in measure_harm(self.calibrated, plan, inputs, seconds).items():
+                self.harm.setdefault(site, {})[plan.mode(site)] = error
+
     def _has_time(self, trials: int = 1) -> bool:
-        enough = time.monotonic() + trials * self._slowest_trial < self.deadline
+        enough = time.monotonic() + trials * self._last_seconds < self.deadline
         self.cut_short |= not enough
         return enough
 
@@ -148,7 +155,7 @@ class Search:
             for beaten in self.trials[1:]:
                 if beaten.strain > 1 and beaten is not self.best():
                     shutil.rmtree(beaten.model.parent, ignore_errors=True)
-        self._slowest_trial = max(self._slowest_trial, time.monotonic() - start)
+        self._last_seconds = time.monotonic() - start
         return trial
 
     def _open(self, model: Path, config: Mapping[str, str]) -> Run:
@@ -175,6 +182,12 @@ def _quickest(trials: Sequence[Trial]) -> Trial:
 
     tied = [trial for trial in trials if time_of(trial) <= min(map(time_of, trials)) * TIE]
     return min(tied, key=lambda trial: trial.fidelity.parity.rel_l2_mean if trial.fidelity else float("inf"))
+
+
+def _hard_and_ordinary(hardest: Sequence[int]) -> list[int]:
+    """By turns from the top and from the middle: the bar has limits on the worst row and on the mean."""
+    turns = [index for pair in zip(hardest, hardest[len(hardest) // 2 :], strict=False) for index in pair]
+    return list(dict.fromkeys([*turns, *hardest]))
 
 
 def _next_step(steps: Sequence[Step], failing: int, passing: int, allowed: float) -> int:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,8 +16,10 @@ from flows.quantize.weights import Mode
 from registry.parity import row_errors
 from registry.tensors import Feeds, Outputs
 
+Harm = Mapping[Site, Mapping[Mode, float]]
+
 _SWITCHES = "ortship_switches"
-_PROBE_SECONDS = 0.5  # of samples for each measurement, where they are that quick
+_PROBE_SECONDS = 0.3  # of samples for each measurement, where they are that quick
 
 # Rough costs in nanoseconds on one core. They only order the upgrades: each candidate's time is measured.
 _PER_PRODUCT: Mapping[Mode, float] = {"blockwise": 0.009, "fp32": 0.011}
@@ -44,32 +46,35 @@ def rows_per_call(calibrated: Calibrated, site: Site) -> float:
 
 
 def measure_harm(calibrated: Calibrated, plan: Plan, samples: Sequence[Feeds], seconds: float) -> dict[Site, float]:
-    """The outputs' mean squared error with one site quantized and the rest in fp32.
+    """The outputs' mean squared error with one site quantized and the rest in fp32, on the first few samples.
 
     Where `seconds` do not allow a run for each site, neighbours of one shape are measured together.
     """
-    sites = sorted(plan.modes, key=lambda site: (site.kind, site.channels, site.size))
+    sites = list(plan.modes)
     with running(_switchable(calibrated, plan, sites), calibrated.threads, {}) as run:
 
-        def outputs(sample: Feeds, on: Sequence[int]) -> Outputs:
-            return run({**sample, _SWITCHES: np.isin(np.arange(len(sites)), on)})
+        def outputs(sample: Feeds, on: Sequence[Site]) -> Outputs:
+            return run({**sample, _SWITCHES: np.array([site in on for site in sites])})
 
-        chosen, expected, start = [], [], time.monotonic()
-        for sample in _middle_sized_first(samples):
-            chosen.append(sample)
+        outputs(samples[0], ())  # the first call is the slowest
+        expected, start = [], time.monotonic()
+        for sample in samples:
             expected.append(outputs(sample, ()))
-            if (spent := time.monotonic() - start) > min(_PROBE_SECONDS, seconds / len(sites)) / 2:
+            spent = time.monotonic() - start
+            if len(expected) >= 2 and spent > min(_PROBE_SECONDS, seconds / len(sites)) / 2:
                 break
         harm = {}
-        for group in np.array_split(np.arange(len(sites)), int(np.clip(seconds / spent, 1, len(sites)))):
-            errors = row_errors(expected, [outputs(sample, group.tolist()) for sample in chosen])
-            harm |= {sites[index]: float(np.mean([row.rel_l2**2 for row in errors])) / len(group) for index in group}
+        for group in _groups(sites, size=math.ceil(len(sites) * spent / max(seconds, 1e-3))):
+            errors = row_errors(expected, [outputs(sample, group) for sample in samples[: len(expected)]])
+            harm |= dict.fromkeys(group, float(np.mean([row.rel_l2**2 for row in errors])) / len(group))
     return harm
 
 
-def _middle_sized_first(samples: Sequence[Feeds]) -> list[Feeds]:
-    sizes = np.array([sum(array.size for array in sample.values()) for sample in samples])
-    return [samples[index] for index in np.argsort(np.abs(sizes - np.median(sizes)), kind="stable")]
+def _groups(sites: Sequence[Site], size: int) -> list[list[Site]]:
+    alike: dict[object, list[Site]] = {}
+    for site in sites:
+        alike.setdefault((site.kind, site.channels, site.size), []).append(site)
+    return [row[start : start + size] for row in alike.values() for start in range(0, len(row), max(size, 1))]
 
 
 def _switchable(calibrated: Calibrated, plan: Plan, sites: Sequence[Site]) -> ir.Model:
@@ -84,9 +89,15 @@ def _switchable(calibrated: Calibrated, plan: Plan, sites: Sequence[Site]) -> ir
     return editor.finish()
 
 
-def upgrades(calibrated: Calibrated, base: Plan, harm: Mapping[Site, float], ladder: Sequence[Mode]) -> list[Step]:
+def upgrades(calibrated: Calibrated, base: Plan, harm: Harm, ladder: Sequence[Mode]) -> list[Step]:
     """From `base`, each step takes the one change that removes the most error for the time that it adds."""
-    choices = {site: dict(_choices(calibrated, site, base.mode(site), harm[site], ladder)) for site in base.modes}
+    choices = {
+        site: {
+            mode: (error, _cost(calibrated, site, mode))
+            for mode, error in _errors(calibrated, site, harm[site], ladder).items()
+        }
+        for site in base.modes
+    }
     modes = dict(base.modes)
 
     def worth(site: Site, mode: Mode) -> float:
@@ -104,16 +115,15 @@ def upgrades(calibrated: Calibrated, base: Plan, harm: Mapping[Site, float], lad
     return steps
 
 
-def _choices(
-    calibrated: Calibrated, site: Site, measured: Mode, harm: float, ladder: Sequence[Mode]
-) -> Iterator[tuple[Mode, tuple[float, float]]]:
-    """Each mode's error and cost. The error is the measured one, scaled as the site's own expected error changes."""
-    yield measured, (harm, _cost(calibrated, site, measured))
-    yield "fp32", (0.0, _cost(calibrated, site, "fp32"))
-    if site.kind == "dense" and (local := calibrated.smoothing(site, measured, tuned=True).error) > 0:
-        for mode in ladder:
-            if (share := calibrated.smoothing(site, mode, tuned=True).error / local) < 1:
-                yield mode, (harm * share, _cost(calibrated, site, mode))
+def _errors(
+    calibrated: Calibrated, site: Site, measured: Mapping[Mode, float], ladder: Sequence[Mode]
+) -> dict[Mode, float]:
+    """A mode that was not measured gets the last measured error, scaled as the site's own expected error changes."""
+    errors: dict[Mode, float] = {"fp32": 0.0}
+    last = list(measured)[-1]
+    if site.kind == "dense" and (local := calibrated.smoothing(site, last, tuned=True).error) > 0:
+        errors |= {mode: measured[last] * calibrated.smoothing(site, mode, tuned=True).error / local for mode in ladder}
+    return {**errors, **measured}
 
 
 def _cost(calibrated: Calibrated, site: Site, mode: Mode) -> float:

@@ -14,6 +14,7 @@ from registry.tensors import Array
 # How the input gets its scale: from calibration, from each call, from each row, or from each block of a row.
 Mode = Literal["static", "dynamic", "per-token", "blockwise", "fp32"]
 INTEGER_MODES: tuple[Mode, ...] = ("static", "dynamic", "per-token", "blockwise")
+BLOCK = 32
 
 _STRENGTHS = (0.3, 0.45, 0.6, 0.7, 0.8, 0.9, 1.0)
 _WORTH_A_MULTIPLY = 0.8  # smoothing costs a pass over the input, so it has to cut the error by a fifth
@@ -39,10 +40,6 @@ class Smoothing:
     zero_point: int  # for per-token scales
 
 
-def block_size(site: Site) -> int:
-    return 128 if site.channels % 128 == 0 else 32
-
-
 def smoothed_range(statistics: Statistics, divisors: Array) -> Range:
     return Range(float((statistics.low / divisors).min()), float((statistics.high / divisors).max()))
 
@@ -60,8 +57,8 @@ def choose_smoothing(site: Site, statistics: Statistics, variance: Array) -> dic
     def attempt(mode: Mode, strength: float) -> Smoothing:
         divisors = reach**strength / norms ** (1 - strength) if strength else np.ones_like(reach)
         divisors = (divisors / np.median(divisors)).astype(np.float32)
-        input_noise, zero_point = _input_noise(statistics, divisors, mode, block_size(site))
-        weight_noise = _weight_noise(columns * divisors[:, None], mode, block_size(site)) * stride
+        input_noise, zero_point = _input_noise(statistics, divisors, mode)
+        weight_noise = _weight_noise(columns * divisors[:, None], mode) * stride
         error = np.sum(input_noise * divisors**2 * energy) + np.sum(weight_noise * variance / divisors**2)
         return Smoothing(strength, divisors, float(error), zero_point)
 
@@ -73,12 +70,12 @@ def choose_smoothing(site: Site, statistics: Statistics, variance: Array) -> dic
     return {mode: best(mode) for mode in INTEGER_MODES}
 
 
-def _input_noise(statistics: Statistics, divisors: Array, mode: Mode, block: int) -> tuple[Array | float, int]:
+def _input_noise(statistics: Statistics, divisors: Array, mode: Mode) -> tuple[Array | float, int]:
     """The variance that rounding adds to each smoothed input channel, and the best zero point for rows."""
     rows = statistics.kept / divisors
     if mode == "blockwise":
-        steps = np.maximum.reduceat(np.abs(rows), np.arange(0, len(divisors), block), axis=1) / rounding.LIMIT
-        return np.repeat(np.mean(steps**2, axis=0), block)[: len(divisors)] / 12, 128
+        steps = np.maximum.reduceat(np.abs(rows), np.arange(0, len(divisors), BLOCK), axis=1) / rounding.LIMIT
+        return np.repeat(np.mean(steps**2, axis=0), BLOCK)[: len(divisors)] / 12, 128
     if mode == "per-token":
         high, low = rows.max(axis=1), rows.min(axis=1)
         noise = {zero: float(np.mean(np.maximum(high / (255 - zero), -low / zero) ** 2)) / 12 for zero in _ZERO_POINTS}
@@ -87,25 +84,27 @@ def _input_noise(statistics: Statistics, divisors: Array, mode: Mode, block: int
     return float(whole.unsigned()[0]) ** 2 / 12, 128
 
 
-def _weight_noise(weights: Array, mode: Mode, block: int) -> Array | float:
+def _weight_noise(weights: Array, mode: Mode) -> Array | float:
     """The variance that rounding adds to each row of weights, summed over its columns."""
     live = weights[:, weights.any(axis=0)]
     if mode == "blockwise":
-        return np.repeat(np.sum(rounding.block_steps(live, block) ** 2, axis=1), block)[: len(weights)] / 12
+        return np.repeat(np.sum(rounding.block_steps(live, BLOCK) ** 2, axis=1), BLOCK)[: len(weights)] / 12
     return float(np.sum(rounding.column_steps(live) ** 2)) / 12
 
 
 def quantize_dense(
-    layer: Layer, divisors: Array, block: int | None, feedback: Array | None, mean: Array | None
+    layer: Layer, divisors: Array, blockwise: bool, feedback: Array | None, mean: Array | None
 ) -> IntegerLayer:
     """With `feedback`, rounding errors cancel each other; with the inputs' `mean`, the bias takes up what is left."""
     weights = layer.matrix() * divisors[:, None]
-    steps = rounding.block_steps(weights, block) if block else rounding.column_steps(weights)
-    each = np.repeat(steps, block, axis=0)[: len(weights)] if block else steps
+    steps = rounding.block_steps(weights, BLOCK) if blockwise else rounding.column_steps(weights)
+    each = np.repeat(steps, BLOCK, axis=0)[: len(weights)] if blockwise else steps
     if feedback is None:
-        values = rounding.round_nearest(weights / each, paired=not block)
+        values = rounding.round_nearest(weights / each, paired=not blockwise)
     else:
-        values = rounding.round_with_feedback(weights, each, feedback * divisors / divisors[:, None], paired=not block)
+        values = rounding.round_with_feedback(
+            weights, each, feedback * divisors / divisors[:, None], paired=not blockwise
+        )
     correction = 0 if mean is None else (mean / divisors) @ (weights - values * each)
     return IntegerLayer(values, steps, (layer.offsets() + correction).astype(np.float32))
 
