@@ -95,7 +95,7 @@ def _marking_prompt(run: Run, length: int) -> Run:
 
 
 def _strings(texts: Iterable[str]) -> list[str]:
-    if isinstance(texts, bytes | bytearray | Mapping) or not isinstance(texts, Iterable):
+    if isinstance(texts, bytes | bytearray | Mapping | set | frozenset) or not isinstance(texts, Iterable):
         raise InputError(f"encode() takes a list of strings, not {type(texts).__name__}.")
     items = list(texts)
     for index, item in enumerate(items):

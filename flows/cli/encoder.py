@@ -14,15 +14,11 @@ if TYPE_CHECKING:
     from flows.settings import Settings
 
 
-def _optional_length(context: click.Context, parameter: click.Parameter, value: str | None) -> int | None:
-    return int(click.IntRange(min=1).convert(value, parameter, context)) if value else None
-
-
 @click.command("export-encoder")
 @click.option("--model", required=True, metavar="ID_OR_DIR", help="A Hugging Face id, or a model's folder.")
 @click.option("--revision", metavar="REF", help="The branch, tag or commit of a hub model.  [default: main]")
 @click.option("--name", metavar="NAME", help="The registered model's name.  [default: the model's own]")
-@click.option("--max-length", metavar="N", callback=_optional_length, help="Cut texts at N tokens, not at its limit.")
+@click.option("--max-length", metavar="N", type=click.IntRange(min=1), help="Tokens to keep.  [default: the model's]")
 @click.option("--calibration", metavar="FILE", help="Sentences like yours: plain lines, CSV, TSV or JSON Lines.")
 @click.option("--encoding", metavar="NAME", help="The calibration file's encoding, as in cp932.  [default: detected]")
 @click.option("--column", metavar="COLUMNS", help="Its column of text, by name or number.  [default: detected]")

@@ -40,10 +40,11 @@ class Table:
     def named(self, names: Collection[str]) -> list[int]:
         return [column for column, name in enumerate(self.names) if key(name) in names]
 
-    def text_columns(self) -> list[int]:
-        """The columns of sentences; failing those, of words."""
+    def text_columns(self, wanted: int) -> list[int]:
+        """The columns of sentences; where there are fewer than wanted, all that hold words."""
         worded = [column for column in self.columns if _mostly(self.values(column), _has_words)]
-        return [column for column in worded if _mostly(self.values(column), _is_prose)] or worded
+        prose = [column for column in worded if _mostly(self.values(column), _is_prose)]
+        return prose if len(prose) >= wanted else worded
 
     def find(self, wanted: str, path: Path, option: str) -> list[int]:
         """Columns by name or by number from 1, separated by commas."""

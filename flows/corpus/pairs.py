@@ -72,7 +72,7 @@ def read_pairs(path: str | Path, *, encoding: str | None = None, columns: str | 
 def _pair_columns(table: Table, path: Path) -> list[int]:
     texts = table.named(FIRST_NAMES) + table.named(SECOND_NAMES)
     if len(texts) != 2:
-        texts = table.text_columns()
+        texts = table.text_columns(2)
     scores = table.named(_SCORE_NAMES) or table.named(_LABEL_NAMES) or _score_columns(table)
     if len(texts) != 2 or len(scores) != 1 or scores[0] in texts:
         raise InputError(

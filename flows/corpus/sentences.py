@@ -54,7 +54,7 @@ def built_in_sentences() -> Sentences:
 def _sentence_column(table: Table, path: Path) -> list[int]:
     if table.format == "lines" or not table.head:
         return [0]
-    candidates = table.named(_TEXT_NAMES) or table.text_columns()
+    candidates = table.named(_TEXT_NAMES) or table.text_columns(1)
     if not candidates:
         raise InputError(
             f"{path} has no column of text; it has {table.describe(table.columns)}. Choose one with --column."

@@ -98,7 +98,7 @@ def _check_weight_files(folder: Path) -> list[Path]:
 def _check_loading(model: Any, loading: dict[str, Any], folder: Path) -> None:
     """from_pretrained fills what it did not find with random numbers, and does not raise."""
     unused = {key for key in loading["missing_keys"] if key.startswith("pooler.")}
-    blocks = {key.split(".")[0] for key in model.state_dict()} - {"pooler"}
+    blocks = {name for name, _ in model.named_children()} - {"pooler"}
     extra = [key.removeprefix(f"{model.base_model_prefix}.") for key in loading["unexpected_keys"]]
     missing = set(loading["missing_keys"]) - unused
     faults = {
