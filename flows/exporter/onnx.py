@@ -28,7 +28,7 @@ DEFAULT_OPSET = 18
 OLDEST_OPSET = 13  # the first with per-channel quantization
 _ADVICE = (
     "Tracing keeps one side of a Python branch, and the value of int() or .item(). Write that code with tensor "
-    "operations, or state `axes` and `ranges` in the recipe that keep to one side"
+    "operations, or state `axes` and `ranges` in the recipe that keep to one side (`axes={}` fixes every size)"
 )
 
 

@@ -6,10 +6,12 @@ import linecache
 import logging
 import sys
 import tempfile
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TextIO
 from unittest import mock
 
 import onnx_ir as ir
@@ -89,16 +91,33 @@ def _dynamo(flat: Flat, job: Job, opset: int) -> ir.Model:
 @contextlib.contextmanager
 def _quiet() -> Iterator[list[warnings.WarningMessage]]:
     """The exporters print pages of advice, and whole graphs when they fail. Parity says what matters."""
-    levels = {logger: logger.level for logger in map(logging.getLogger, _NOISY)}
-    for logger in levels:
-        logger.setLevel(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(record=True) as caught, mock.patch.object(torch._C, "_jit_onnx_log", create=True):
-            warnings.simplefilter("always")
-            yield caught
-    finally:
-        for logger, level in levels.items():
-            logger.setLevel(level)
+    with contextlib.ExitStack() as stack:
+        for logger in map(logging.getLogger, _NOISY):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+        stack.enter_context(mock.patch.object(torch._C, "_jit_onnx_log", create=True))
+        muted = stack.enter_context(contextlib.closing(_Muted(sys.stderr)))
+        stack.enter_context(contextlib.redirect_stderr(muted))  # type: ignore[type-var]
+        caught = stack.enter_context(warnings.catch_warnings(record=True))
+        warnings.simplefilter("always")
+        yield caught
+
+
+class _Muted:
+    """A stream that drops what this thread writes until it is closed, and passes on everything else."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+        self.thread: int | None = threading.get_ident()
+
+    def write(self, text: str) -> int:
+        return len(text) if threading.get_ident() == self.thread else self.stream.write(text)
+
+    def close(self) -> None:
+        self.thread = None  # a log handler made meanwhile keeps this stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
 
 
 def _conversions(caught: Sequence[warnings.WarningMessage]) -> list[str]:

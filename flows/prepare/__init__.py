@@ -122,18 +122,15 @@ def _sets(subject: Subject, trials: Trials, plan: splits.Plan) -> tuple[splits.S
     if not stated and BATCH in plan.ranges:
         samples = splits.in_smaller_batches(samples, trials.axes, trials, plan.ranges[BATCH].min)
     sets = splits.share_out(samples, stated)
-    real = {name: list(listed) or samples[:1] for name, listed in sets.items()}
-    held_out = len(sets["evaluation"])
-    sets["evaluation"] += splits.probes(
-        trials, plan, sets["evaluation"], real["evaluation"], wide="evaluation" not in stated
-    )
+    own, first = {name: list(listed) for name, listed in sets.items()}, samples[0]
+    sets["evaluation"] += splits.probes(trials, plan, own["evaluation"], first, wide="evaluation" not in stated)
     for name in (name for name in SETS if name not in stated):
-        sets[name] += splits.top_up(trials, plan, name, sets[name], real[name])
+        sets[name] += splits.top_up(trials, plan, name, own[name], first)
     if not sets["evaluation"]:
         raise InputError("No new input could be derived from the sample. Give the recipe several different samples.")
     for name in ("calibration", "search"):
         sets[name] = sets[name] or sets["calibration"] or samples[:1]
-    return sets, _notes(sets, held_out, trials, plan)
+    return sets, _notes(sets, len(own["evaluation"]), trials, plan)
 
 
 def _notes(sets: splits.Sets, held_out: int, trials: Trials, plan: splits.Plan) -> list[str]:

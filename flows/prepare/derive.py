@@ -38,7 +38,7 @@ class Deriver:
     def derive(self, source: Feeds, sizes: Sizes, *, padded: bool = False, vary: bool = True) -> Feeds:
         """`source` at other sizes. `vary` changes its values, and `padded` pads the masks that have no padding."""
         before = sizes_of(self.axes, source)
-        picks = {axis: self._pick(axis, size, sizes[axis]) for axis, size in before.items()}
+        picks = {axis: self._pick(source, axis, size, sizes[axis]) for axis, size in before.items()}
         feeds = {}
         for name, array in source.items():
             habit, dims = self.habits[name], self.axes.get(name, {})
@@ -76,10 +76,25 @@ class Deriver:
             ]
         return found
 
-    def _pick(self, axis: str, old: int, new: int) -> Array:
+    def _pick(self, source: Feeds, axis: str, old: int, new: int) -> Array:
+        """For each position along an axis, the one that it is copied from."""
         if axis == BATCH:
             return np.resize(self.random.permutation(old), new)
+        if new > old and len(words := self._words(source, axis, old)) > 1:  # a text grows by being said again
+            return np.insert(np.arange(old), words[-1] + 1, np.resize(words, new - old))
         return np.linspace(0, old - 1, new).round().astype(int)  # stretching keeps both ends, and padding in place
+
+    def _words(self, source: Feeds, axis: str, size: int) -> Array:
+        """Where the axis runs along token ids: the positions that no row pads, without the first and the last."""
+        kept, has_ids = np.ones(size, bool), False
+        for name, habit in self.habits.items():
+            dims = [dim for dim, other in self.axes.get(name, {}).items() if other == axis]
+            if len(dims) > 1 or habit.axis == axis:
+                return np.arange(0)  # a square mask, or lengths, would no longer fit
+            has_ids |= bool(dims) and habit.kind == "ids"
+            if dims and habit.kind == "mask" and "type" not in name:
+                kept &= (np.moveaxis(source[name], dims[0], 0).reshape(size, -1) == habit.values[0]).all(axis=1)
+        return np.flatnonzero(kept & has_ids)[1:-1]
 
     def _ids(self, array: Array, habit: Habit) -> Array:
         """Some ids in every row become others."""

@@ -12,6 +12,7 @@ from registry.manifest import Axis
 from registry.tensors import Feeds
 
 PROBE_BYTES = 16 * 2**20  # the most that a derived golden sample weighs, unless a stated range asks for more
+_NEAR = 16  # times the largest sample
 _TURNS = ("calibration", "evaluation", "search", "calibration")
 _MOST = {"calibration": 256, "search": 16, "evaluation": 32}
 _LEAST = {"calibration": 4, "search": 2, "evaluation": 3}
@@ -32,6 +33,10 @@ class Plan:
 
     def corner(self, end: str) -> Sizes:
         return {axis: getattr(span, end) for axis, span in self.ranges.items()}
+
+    def is_near(self, sizes: Sizes) -> bool:
+        """Every variant is run and timed on every probe, so all axes at their largest at once can cost minutes."""
+        return math.prod(sizes.values()) <= _NEAR * max(math.prod(seen.values()) for seen in self.seen)
 
 
 def share_out(samples: Sequence[Feeds], stated: Mapping[str, list[Feeds]]) -> Sets:
@@ -66,7 +71,7 @@ def in_smaller_batches(samples: Sequence[Feeds], axes: Axes, trials: Trials, few
     return parts if len(parts) > 2 else list(samples)
 
 
-def probes(trials: Trials, plan: Plan, own: Sequence[Feeds], sources: Sequence[Feeds], *, wide: bool) -> list[Feeds]:
+def probes(trials: Trials, plan: Plan, own: Sequence[Feeds], first: Feeds, *, wide: bool) -> list[Feeds]:
     """Evaluation inputs at the ends of every range that `own` misses and, if `wide`, at the sizes between."""
     found: list[Feeds] = []
 
@@ -74,12 +79,12 @@ def probes(trials: Trials, plan: Plan, own: Sequence[Feeds], sources: Sequence[F
         return any(wanted.items() <= sizes_of(trials.axes, feeds).items() for feeds in (*own, *found))
 
     def add(sizes: Sizes) -> bool:
-        if not covered(sizes) and (feeds := trials.make(sources, sizes)):
+        if not covered(sizes) and (feeds := trials.make(own or [first], sizes, own=bool(own))):
             found.append(feeds)
         return covered(sizes)
 
     for end in ("opt", "min", "max") if wide else ():
-        if end == "opt" or trials.stored_bytes(sources[0], plan.corner(end)) <= PROBE_BYTES / 2:
+        if end != "max" or (plan.is_near(plan.corner(end)) and _fits(trials, first, plan.corner(end))):
             add(plan.corner(end))
     for axis, span in plan.ranges.items():
         for size in (span.min, span.max):
@@ -91,13 +96,17 @@ def probes(trials: Trials, plan: Plan, own: Sequence[Feeds], sources: Sequence[F
     return found
 
 
-def top_up(trials: Trials, plan: Plan, name: str, have: Sequence[Feeds], sources: Sequence[Feeds]) -> list[Feeds]:
+def top_up(trials: Trials, plan: Plan, name: str, own: Sequence[Feeds], first: Feeds) -> list[Feeds]:
     """More inputs at the samples' sizes. Calibration and search also meet the ends that the evaluation will."""
-    shapes = [plan.seen[index % len(plan.seen)] for index in range(len(have), _LEAST[name])]
+    shapes = [plan.seen[index % len(plan.seen)] for index in range(len(own), _LEAST[name])]
     if name != "evaluation" and plan.ranges:
         longest = {**plan.corner("max"), **({BATCH: plan.smallest[BATCH]} if BATCH in plan.ranges else {})}
-        shapes += [end for end in (plan.corner("min"), longest) if trials.stored_bytes(sources[0], end) <= PROBE_BYTES]
-    return [feeds for sizes in shapes if (feeds := trials.make(sources, sizes))]
+        shapes += [end for end in (plan.corner("min"), longest) if end not in plan.seen and _fits(trials, first, end)]
+    return [feeds for sizes in shapes if (feeds := trials.make(own or [first], sizes, own=bool(own)))]
+
+
+def _fits(trials: Trials, sample: Feeds, sizes: Sizes) -> bool:
+    return trials.stored_bytes(sample, sizes) <= PROBE_BYTES
 
 
 def _refuse_if_rejected(trials: Trials, axis: str, sizes: Sizes) -> None:

@@ -42,13 +42,18 @@ class Trials:
         self.seen.append((sizes, shapes))
         return outputs
 
-    def make(self, sources: Sequence[Feeds], sizes: Sizes, *, new: bool = True) -> Feeds | None:
-        """An input of these sizes that the model accepts. With `new`, none is better than one already in use."""
+    def make(self, sources: Sequence[Feeds], sizes: Sizes, *, new: bool = True, own: bool = False) -> Feeds | None:
+        """An input of these sizes that the model accepts. With `new`, none is better than one already in use.
+
+        `own` sources belong to the set that is being filled, so resizing them is enough, and keeps them lifelike.
+        """
         self.made += 1
         nearest = sorted(sources, key=lambda source: _distance(sizes_of(self.axes, source), sizes))[:_ATTEMPTS]
         for attempt in range(_ATTEMPTS):
             source, last = nearest[(self.made + attempt) % len(nearest)], attempt == _ATTEMPTS - 1
-            feeds = self.deriver.derive(source, sizes, padded=attempt == 0 and self.made % 2 == 0, vary=not last)
+            resized = sizes != sizes_of(self.axes, source)
+            vary = attempt > 0 if own and resized else not last
+            feeds = self.deriver.derive(source, sizes, padded=attempt == 0 and self.made % 2 == 0, vary=vary)
             if new and digest_of(feeds) in self.used:
                 continue
             try:

@@ -78,13 +78,14 @@ def test_int_of_a_size_ends_in_a_right_model_or_a_refusal(tmp_path):
     assert "torchscript: at" in built.reason or "torchscript: at" in built.settings["passed_over"][0]
 
 
-def test_a_transformer_layer_runs_at_other_lengths(tmp_path):
+def test_a_transformer_layer_whose_length_one_exporter_bakes_in_goes_to_the_other(tmp_path):
     torch.manual_seed(0)
     module = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.5, batch_first=True)
     padding = {length: torch.arange(length) >= torch.tensor([[length], [3]]) for length in (5, 9, 41)}
     *samples, unseen = [{"src": torch.randn(2, n, 8), "src_key_padding_mask": mask} for n, mask in padding.items()]
     built = exported(tmp_path, module, samples)
     assert module.training
+    assert built.settings["exporter"] == "dynamo" and "torchscript: at " in built.settings["passed_over"][0]
     assert_matches(built, module, unseen)
 
 

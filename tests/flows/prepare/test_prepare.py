@@ -106,6 +106,20 @@ def test_derived_inputs_stay_valid(batch, length, padded, left):
     assert 1 <= feeds["lengths"].min() <= feeds["lengths"].max() <= length
 
 
+def test_a_text_grows_by_repeating_its_words_between_its_special_tokens():
+    ids = np.array([[101, 7, 8, 9, 102, 0], [101, 4, 5, 6, 3, 102]])
+    sample, axes = {"ids": ids, "mask": ids > 0}, {"ids": {1: "n"}, "mask": {1: "n"}}
+    longer = study([sample], axes).derive(sample, {"n": 10}, vary=False)
+    assert longer["ids"][0].tolist() == [101, 7, 8, 9, 7, 8, 9, 7, 102, 0]
+    assert np.array_equal(longer["mask"], longer["ids"] > 0)
+
+
+def test_the_far_corner_of_wide_ranges_is_not_stored():
+    job = prepare(Recipe(PLAIN, sequences(4, 6), ranges={"batch": (1, 64), "length": (1, 500)}))
+    found = {feeds["x"].shape[:2] for feeds in job.evaluation}
+    assert {(64, 4), (2, 500)} < found and (64, 500) not in found
+
+
 Pair = collections.namedtuple("Pair", "left right")
 Holder = dataclasses.make_dataclass("Holder", ["logits", "extra"])
 
