@@ -91,7 +91,9 @@ def _build(
     if name == "int8":
         return build_int8(parent, folder, job, tolerance, settings.quantize, threads=yardstick.threads, rollout=rollout)
     if name == "qdq":
-        return build_qdq(parent, folder, job, settings.quantize)
+        return build_qdq(
+            parent, folder, job, settings.quantize, tolerance=tolerance, threads=yardstick.threads, rollout=rollout
+        )
     return build_fp16(parent, folder, job, threads=yardstick.threads)
 
 

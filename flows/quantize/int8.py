@@ -21,7 +21,6 @@ from flows.quantize.sites import NOTHING_TO_QUANTIZE, find_sites
 from registry.manifest import Candidate, Rollout, Tolerance
 
 log = logging.getLogger("ortship")
-_SHARE_FOR_REFERENCE = 0.1  # of the budget
 _LISTED_LAYERS = 10
 
 
@@ -47,7 +46,7 @@ def build_int8(
     if not find_sites(model):
         return Built(None, reason=NOTHING_TO_QUANTIZE)
     searching = options.recipe == SEARCH
-    samples = reference_samples(job, rollout, options.budget * _SHARE_FOR_REFERENCE)
+    samples = reference_samples(job, rollout, options.budget)
     model, fusions = fuse(model, job.trace, job.typical, samples, threads)
     log.info("  calibrating on %d samples", len(job.calibration))
     correlate = searching or recipes.is_tuned(options.recipe)
@@ -60,7 +59,7 @@ def build_int8(
         return {"recipe": name, **_describe_plan(calibrated, plan), "fusions": fusions, **kernels}
 
     if not searching:
-        plan = recipes.named_plan(calibrated, options.recipe, "minmax" if options.method == SEARCH else options.method)
+        plan = recipes.named_plan(calibrated, options.recipe, options.range_method)
         if not plan.modes:
             return Built(None, reason=f"the {options.recipe} recipe does not quantize convolutions; try static")
         onnx_files.save(write_plan(calibrated, plan), path)
@@ -68,7 +67,7 @@ def build_int8(
 
     with tempfile.TemporaryDirectory(prefix="ortship-", dir=folder.parent, ignore_cleanup_errors=True) as scratch:
         search = Search(calibrated, samples, job.typical, tolerance, rollout, Path(scratch), deadline)
-        best = search.run(options.method)
+        best = search.run(options)
         for file in best.model.parent.iterdir():
             file.replace(folder / file.name)
     settings = describe(best.name, best.plan, search.config) | _describe_search(search, options)

@@ -33,10 +33,10 @@ class Fidelity:
     hardest: tuple[int, ...]  # the samples, worst first
 
 
-def reference_samples(job: Job, rollout: Rollout | None, seconds: float) -> list[Sample]:
-    """The search samples with the checkpoint's outputs: as many as fit in `seconds`, and at least four."""
+def reference_samples(job: Job, rollout: Rollout | None, budget: float) -> list[Sample]:
+    """The search samples with the checkpoint's outputs: as many as fit in a tenth of the budget, and at least four."""
     samples: list[Sample] = []
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + budget / 10
     feeds = [sample for sample in job.search if rollout is None or not np.any(sample[rollout.time])]
     for count, index in enumerate(np.random.default_rng(0).permutation(len(feeds))):
         if count >= 4 and time.monotonic() > deadline:

@@ -27,3 +27,8 @@ class QuantizeOptions:
             )
         if not 0 < self.budget < float("inf"):
             raise InputError(f"The int8 search's budget must be a positive number of seconds, not {self.budget!r}.")
+
+    @property
+    def range_method(self) -> str:
+        """The method to start from. Left open, the search also tries the others where it needs fidelity."""
+        return "minmax" if self.method == SEARCH else self.method

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import numpy as np
 
 from flows.quantize.calibrated import Calibrated, Plan
+from flows.quantize.mixing import rows_per_call
 from flows.quantize.rewrite import PER_TOKEN_OPSET
-from flows.quantize.sensitivity import rows_per_call
 from flows.quantize.sites import Site
 from flows.quantize.weights import Mode
 from registry.errors import ExportError

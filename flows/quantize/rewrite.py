@@ -1,6 +1,6 @@
 """Write a plan into the graph, as the operators that ONNX Runtime's CPU kernels run in integers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -11,6 +11,8 @@ from flows.quantize.ranges import Range
 from flows.quantize.sites import Layer, Site, after_relu
 from flows.quantize.weights import BLOCK, IntegerLayer
 from registry.tensors import Array
+
+Writer = Callable[[Editor, Calibrated, Plan, Site], list[ir.Value]]
 
 PER_TOKEN_OPSET = 21
 _ONE = np.float32(1)

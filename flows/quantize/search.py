@@ -11,10 +11,11 @@ from pathlib import Path
 from flows import onnx_files
 from flows.quantize.calibrated import Calibrated, Plan
 from flows.quantize.judge import TIE, TIMING_CONFIG, Fidelity, fidelity_of, race
-from flows.quantize.options import SEARCH
+from flows.quantize.mixing import climb, upgrades
+from flows.quantize.options import SEARCH, QuantizeOptions
 from flows.quantize.recipes import allows_per_token, count_modes, named_plan, uniform_plan
-from flows.quantize.rewrite import write_plan
-from flows.quantize.sensitivity import Step, measure_harm, upgrades
+from flows.quantize.rewrite import write_plan, write_site
+from flows.quantize.sensitivity import hard_and_ordinary, measure_harm
 from flows.quantize.sites import Site
 from flows.quantize.weights import Mode
 from registry.golden import Sample
@@ -27,7 +28,6 @@ log = logging.getLogger("ortship")
 
 # ONNX Runtime applies these two fusions by itself, and on x86 their kernels are slower than the parts.
 LEAN_CONFIG: Mapping[str, str] = {"optimization.disable_specified_optimizers": "SkipLayerNormFusion;BiasGeluFusion"}
-_MOST_MIXED = 6
 _SHARE_FOR_RANKING = 0.3  # of the time that is left
 
 
@@ -61,9 +61,9 @@ class Search:
     _pacer: tuple[Run, float] | None = None  # the first candidate and its time: all others are timed beside it
     _last_seconds: float = 0.0
 
-    def run(self, method: str) -> Trial:
+    def run(self, options: QuantizeOptions) -> Trial:
         """The most promising candidates come first, so that a short budget loses the least."""
-        calibrated, ranges = self.calibrated, "minmax" if method == SEARCH else method
+        calibrated, ranges = self.calibrated, options.range_method
         kinds = {site.kind for site in calibrated.sites}
         self._try("smoothquant", named_plan(calibrated, "smoothquant", ranges))
         if kinds >= {"dense", "conv"}:
@@ -72,9 +72,9 @@ class Search:
         if self.best().strain > 1:
             base = _quickest(self.trials)
             self._mix(base)
-            if method == SEARCH:
+            if options.method == SEARCH:
                 self._try("smoothquant, percentile", replace(base.plan, method="percentile"))
-        for name, plan in self._others(ranges, method == SEARCH) if "dense" in kinds else ():
+        for name, plan in self._others(ranges, options.method == SEARCH) if "dense" in kinds else ():
             self._try(name, plan)
         self._pacer = None
         return self.best()
@@ -95,28 +95,19 @@ class Search:
         return others
 
     def _mix(self, base: Trial) -> None:
-        """Raise the precision of the most sensitive layers, as far as the bar needs and no further."""
         if base.fidelity is None or not self._has_time(trials=2):
             return
-        inputs = [self.samples[index].inputs for index in _hard_and_ordinary(base.fidelity.hardest)]
+        inputs = hard_and_ordinary(self.samples, base.fidelity)
         self._rank(base.plan, inputs)
         ladder: list[Mode] = ["blockwise"]
         if all(len(array) == 1 for sample in inputs for array in sample.values() if array.ndim):
             ladder.append("dynamic")  # only with no batch mates, whose values would shift a row's scale
-        steps = upgrades(self.calibrated, base.plan, self.harm, ladder)
-        failing, passing, last, strain = 0, len(steps), 0, base.strain
-        for _ in range(_MOST_MIXED):
-            if passing - failing <= 1 or (passing < len(steps) and steps[passing].cost < steps[failing].cost * TIE):
-                break
-            last = _next_step(steps, failing, passing, allowed=0.95 * steps[last].error / strain)
-            counts = count_modes(self.calibrated.sites, steps[last].plan)
-            name = "mixed: " + ", ".join(f"{count} {mode}" for mode, count in sorted(counts.items()))
-            if (trial := self._try(name, steps[last].plan)) is None:
-                break
-            strain = max(trial.strain, 1e-9)
-            failing, passing = (failing, last) if strain <= 1 else (last, passing)
-            if 0.9 < strain <= 1:
-                break
+        climb(upgrades(self.calibrated, base.plan, self.harm, ladder), base.strain, self._try_mixed)
+
+    def _try_mixed(self, plan: Plan) -> float | None:
+        counts = sorted(count_modes(self.calibrated.sites, plan).items())
+        trial = self._try("mixed: " + ", ".join(f"{count} {mode}" for mode, count in counts), plan)
+        return trial.strain if trial else None
 
     def _rank(self, base: Plan, inputs: Sequence[Feeds]) -> None:
         """A static range also clips, which no formula foresees, so per-token scales are measured in their own right."""
@@ -127,7 +118,7 @@ class Search:
             plans.append(Plan(dict.fromkeys(static, "per-token")))
         seconds = (self.deadline - time.monotonic()) * _SHARE_FOR_RANKING / len(plans)
         for plan in plans:
-            for site, error in measure_harm(self.calibrated, plan, inputs, seconds).items():
+            for site, error in measure_harm(self.calibrated, plan, write_site, inputs, seconds).items():
                 self.harm.setdefault(site, {})[plan.mode(site)] = error
 
     def _has_time(self, trials: int = 1) -> bool:
@@ -182,17 +173,6 @@ def _quickest(trials: Sequence[Trial]) -> Trial:
 
     tied = [trial for trial in trials if time_of(trial) <= min(map(time_of, trials)) * TIE]
     return min(tied, key=lambda trial: trial.fidelity.parity.rel_l2_mean if trial.fidelity else float("inf"))
-
-
-def _hard_and_ordinary(hardest: Sequence[int]) -> list[int]:
-    """By turns from the top and from the middle: the bar has limits on the worst row and on the mean."""
-    turns = [index for pair in zip(hardest, hardest[len(hardest) // 2 :], strict=False) for index in pair]
-    return list(dict.fromkeys([*turns, *hardest]))
-
-
-def _next_step(steps: Sequence[Step], failing: int, passing: int, allowed: float) -> int:
-    """The first step between the two whose predicted error is allowed."""
-    return next((index for index in range(failing + 1, passing) if steps[index].error <= allowed), passing - 1)
 
 
 def _report(trial: Trial) -> None:
