@@ -14,7 +14,7 @@ import mlflow
 from mlflow.entities import LoggedModelOutput, Metric, Param, Run, RunStatus, RunTag
 from mlflow.exceptions import MlflowException
 from mlflow.tracking.context.registry import resolve_tags
-from mlflow.utils.mlflow_tags import MLFLOW_MODEL_IS_EXTERNAL, MLFLOW_PARENT_RUN_ID
+from mlflow.utils.mlflow_tags import MLFLOW_MODEL_IS_EXTERNAL, MLFLOW_PARENT_RUN_ID, MLFLOW_RUN_NAME
 from mlflow.utils.validation import MAX_PARAM_VAL_LENGTH
 
 from registry import summary
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 
 MODEL_TAG = "ortship.model"
 VARIANT_TAG = "ortship.variant"
-_EXPERIMENT_KIND = "mlflow.experimentKind"
 
 
 @contextlib.contextmanager
@@ -45,7 +44,6 @@ def export_run(store: Store, name: str, parameters: Mapping[str, object]) -> Ite
     try:
         with store.calls("logging the export's parameters"):
             store.client.log_batch(run_id, params=_new_parameters(run, parameters), tags=[RunTag(MODEL_TAG, name)])
-            _mark_experiment(store, run.info.experiment_id)
         yield run_id
         status = "FINISHED"
     except KeyboardInterrupt:
@@ -71,6 +69,8 @@ def log_evidence(store: Store, run_id: str, manifest: Manifest, bundle_id: str |
             runs[row.name] = _log_variant(store, run, runs.get(row.variant.parent, run_id), row, step)
     tags = {"ortship.verdict": summary.verdict(manifest), "ortship.source": summary.origin(manifest.source)}
     tags |= {f"ortship.parent.{name}": item.parent for name, item in manifest.variants.items() if item.parent}
+    if step is not None and run.info.run_name == _run_name(run.data.tags.get(MODEL_TAG, "")):
+        tags[MLFLOW_RUN_NAME] = f"{run.info.run_name}, step {step}"
     store.client.log_batch(
         run_id,
         metrics=[*_metrics(figures, step, bundle_id), *_candidate_metrics(manifest)],
@@ -99,7 +99,11 @@ def _outer_run(store: Store) -> tuple[Run | None, bool]:
 def _create_run(store: Store, name: str, parent: Run | None) -> Run:
     tags = resolve_tags({MLFLOW_PARENT_RUN_ID: parent.info.run_id} if parent else {})
     experiment = parent.info.experiment_id if parent else _experiment(store)
-    return store.client.create_run(experiment, tags=tags, run_name=f"export {name}"[:250])
+    return store.client.create_run(experiment, tags=tags, run_name=_run_name(name))
+
+
+def _run_name(name: str) -> str:
+    return f"export {name}"
 
 
 def _end_run(store: Store, run_id: str, status: str) -> None:
@@ -118,13 +122,6 @@ def _experiment(store: Store) -> str:
                 return str(found.experiment_id)
             raise
     return os.environ.get("MLFLOW_EXPERIMENT_ID") or "0"
-
-
-def _mark_experiment(store: Store, experiment_id: str) -> None:
-    """Without a kind, the UI opens an experiment on traces and calls its models agents."""
-    with contextlib.suppress(MlflowException):  # only a nicety, and it takes a right that the user may lack
-        if _EXPERIMENT_KIND not in store.client.get_experiment(experiment_id).tags:
-            store.client.set_experiment_tag(experiment_id, _EXPERIMENT_KIND, "custom_model_development")
 
 
 def _new_parameters(run: Run, parameters: Mapping[str, object]) -> list[Param]:

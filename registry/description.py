@@ -90,12 +90,13 @@ def _text(text: object, limit: int = 200) -> str:
 def _table(manifest: Manifest) -> list[str]:
     columns = summary.columns(manifest)
     grid = [["Variant", "Parent", "Status", "Ran on", *map(_text, columns.values())]]
-    grid.append(["---"] * 4 + ["--:"] * len(columns))
     for row in summary.rows(manifest):
         cells = summary.cells(row)
         lead = [_text(row.name), _text(row.variant.parent or "–"), f"{_MARKS[row.status]} {row.status}"]
         grid.append([*lead, _text(row.provider or "–"), *(cells.get(key, "–") for key in columns)])
-    return [f"| {' | '.join(line)} |" for line in grid]
+    # MLflow styles the table with no padding and no margin, so the cells and the last line bring their own.
+    head, *body = (f"| {'&emsp; | '.join(line)} |" for line in grid)
+    return [head, "|" + " --- |" * len(grid[0]), *body, "", "<br>"]
 
 
 def _remarks(manifest: Manifest) -> list[str]:

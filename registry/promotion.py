@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import getpass
 import logging
 import os
@@ -10,10 +11,11 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from registry.bundle import open_bundle
+from registry.bundle import Bundle, open_bundle
 from registry.claims import sole_mover
 from registry.compatibility import manifest_conflicts
-from registry.errors import GateError, InputError, NotFoundError
+from registry.description import refresh
+from registry.errors import GateError, InputError, NotFoundError, RegistryError
 from registry.moves import SERVING_STAGES, Ledger, Move, read_ledger, recording, timestamp
 from registry.reference import Reference, canonical_stage
 from registry.review import MAX_SLOWDOWN, UNUSABLE, Check, Margins, check_against, check_itself
@@ -105,6 +107,8 @@ def promote(
         if dry_run:
             return promotion
         if done := _move(store, promotion, "promote", reason):
+            if candidate and not candidate.foreign:
+                _describe_copy(store, candidate)
             return done
         log.info("%s changed hands meanwhile.", slot)
 
@@ -148,6 +152,13 @@ def rollback(
 
 def slot_option(slot: Reference) -> str:
     return f"--stage {slot.stage}" if slot.stage else f"--alias {slot.alias}"
+
+
+def _describe_copy(store: Store, bundle: Bundle) -> None:
+    """The UI's "Promote model" copies a version without its description."""
+    if not bundle.registered.description:
+        with contextlib.suppress(RegistryError):
+            refresh(store, bundle)
 
 
 def _slot(name: str, stage: str | None, alias: str | None, reason: str) -> Reference:

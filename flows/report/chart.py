@@ -59,7 +59,7 @@ def chart(series: Sequence[Series], x_title: str, y_title: str, *, whole_x: bool
     ]
     multiples = (1, 2, 5) if high - low <= 2 else (1,)
     errors = [m * 10.0**power for power in range(low, high, (high - low) // 11 + 1) for m in multiples] + [10.0**high]
-    y_labels = [(to_y(math.log10(y)), f"{y:g}".replace("e-0", "e-")) for y in errors]
+    y_labels = [(to_y(math.log10(y)), f"{y:g}" if y > 5e-4 else f"{y:.0e}".replace("e-0", "e-")) for y in errors]
     return Chart(x_title, y_title, [(to_x(x), f"{x:g}") for x in x_ticks], y_labels, placed)
 
 

@@ -13,7 +13,7 @@ from flows.report.chart import Chart, Series, chart
 from registry import summary
 from registry.description import REPORT_NAME
 from registry.escape import printable
-from registry.manifest import Latency, Manifest, Variant
+from registry.manifest import Host, Latency, Manifest, Variant
 from registry.summary import Row
 
 _GREY, _BLUE, _GREEN, _RED = "#5a6572", "#1f66ad", "#1a7f4b", "#c0362c"
@@ -43,7 +43,6 @@ def render(manifest: Manifest, name: str) -> str:
     ]
     labelled = dict(zip(labels, rows, strict=True))
     colours = {label: _COLOURS[index % len(_COLOURS)] for index, label in enumerate(labelled)}
-    hosts = [row.evidence.host for row in rows if row.evidence]
     return (
         _templates()
         .get_template("report.html.j2")
@@ -58,7 +57,7 @@ def render(manifest: Manifest, name: str) -> str:
             rollout=_svg(_rollout_chart(labelled, colours)),
             searches={key: _svg(_search_chart(item)) for key, item in manifest.variants.items() if item.candidates},
             by_shape=_latency_by_shape(labelled),
-            hosts=[host for index, host in enumerate(hosts) if host not in hosts[:index]],
+            hosts=_hosts(rows),
         )
     )
 
@@ -127,3 +126,12 @@ def _latency_by_shape(rows: Mapping[str, Row]) -> Mapping[str, Sequence[tuple[st
                 shapes.setdefault(latency.shape, {})[label] = latency
     quickest_first = sorted(shapes, key=lambda shape: next(iter(shapes[shape].values())).p50_ms)
     return {shape: list(shapes[shape].items()) for shape in quickest_first}
+
+
+def _hosts(rows: Sequence[Row]) -> list[Host]:
+    """Each machine once, with every library that measured on it."""
+    hosts: dict[tuple[object, ...], Host] = {}
+    for host in (row.evidence.host for row in rows if row.evidence):
+        known = hosts.get(machine := (host.cpu, host.threads, host.gpu, host.system), host)
+        hosts[machine] = host.replace(libraries=known.libraries | host.libraries)
+    return list(hosts.values())

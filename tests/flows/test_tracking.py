@@ -20,7 +20,7 @@ def test_each_variant_has_its_metrics_and_a_row_under_its_parent(tmp_path):
     ]
     names = {run.info.run_id: run.info.run_name for run in (export, *others)}
     parents = {run.info.run_name: names[run.data.tags["mlflow.parentRunId"]] for run in others}
-    assert parents == {"checkpoint": "export m", "onnx": "checkpoint", "int8": "onnx"}
+    assert parents == {"checkpoint": "export m, step 1500", "onnx": "checkpoint", "int8": "onnx"}
     models = {model.name: model for model in client.search_logged_models(["0"])}
     assert (models["m int8"].params["parent"], models["m int8"].params["status"]) == ("onnx", "failed")
     assert {metric.key: metric.value for metric in models["m int8"].metrics}["cosine_mean"] < 0

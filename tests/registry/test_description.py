@@ -28,7 +28,7 @@ def elements(description):
 
 
 def test_it_opens_with_the_verdict_and_holds_the_evidence(manifest):
-    text = describe(manifest, "models:/m/3", "#/report")
+    text = describe(manifest, "models:/m/3", "#/report").replace("&emsp;", "")
     assert text.startswith("PASSED: int8, mean cosine 0.9999")
     assert re.search(r"^\| int8 \| onnx \| . passed \| CPU \| 0\.9999\d \|.* ms \| \d+ B \|$", text, re.MULTILINE)
     assert all(part in text for part in ["tiny, step 500", "(#/report)", 'registry.load("models:/m/3")'])
