@@ -57,3 +57,8 @@ stack-stop stack-erase:
 test-gpu:
 	$(MAKE) setup VENV="$(VENV)/gpu" EXTRAS=export,gpu,tensorrt,dev
 	"$(VENV)/gpu/bin/python" -m pytest -m gpu
+
+# make bench BENCH="--calibration sentences.txt --pairs scored.csv"
+.PHONY: bench
+bench: $(INSTALLED)
+	@"$(BIN)/python" -m scripts.bench.peers $(BENCH)
