@@ -26,7 +26,7 @@ from registry.tokenizer import Tokenizer
 log = logging.getLogger("ortship")
 
 OUTPUT = "sentence_embedding"
-_LONGEST_BY_DEFAULT = 8192  # measuring a length takes memory by its square
+_MOST_ATTENTION_BYTES = 2**30  # of one text's attention scores in one layer, unless --max-length asks for more
 _SHOWN_CHARACTERS = 200  # of each evaluation text, in the manifest
 
 
@@ -103,7 +103,7 @@ def _length_limit(asked: int | None, layout: Layout, original: Any, transformer:
         return asked
     own = int(layout.max_length or original.model_max_length)
     own = min(own, positions or own)
-    if own > _LONGEST_BY_DEFAULT:
+    if 4 * getattr(transformer.config, "num_attention_heads", 12) * own**2 > _MOST_ATTENTION_BYTES:
         stated = f"a length limit of {own} tokens, which is too long to measure" if own < 10**9 else "no length limit"
         raise InputError(f"The model has {stated}. Pass --max-length, the most tokens to serve, such as 512.")
     return own
@@ -146,7 +146,7 @@ def _notes(
         )
     elif batches.built_in:
         notes.append(
-            f"{sentences.name} has {batches.own} distinct sentences, too few to calibrate, search and evaluate apart, "
+            f"{sentences.name} gave {batches.own} distinct texts, too few to calibrate, search and evaluate apart, "
             f"so {batches.built_in} built-in, model-written ones were added."
         )
     if sentences is not None:

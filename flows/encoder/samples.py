@@ -18,6 +18,8 @@ from registry.tokenizer import Tokenizer
 MAX_BATCH = 128
 ENOUGH = 100  # rows in a set, for its mean to mean something
 _HELD_OUT = 200  # the most sentences for the search, and for the evaluation; the rest calibrate
+_MOST_TOKENS = 100_000  # of the user's text, so that a file of long documents does not take hours
+_LARGEST_BATCH_LENGTH = 48
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ def make_batches(tokenizer: Tokenizer, own: Sequence[str], built_in: Sequence[st
     empty = Row("", tuple(tokenizer.encode([""])[0]))
     seen = {(), empty.ids, *(row.ids for row in _rows(tokenizer, reserved))}
     mine = _unseen(_rows(tokenizer, _shuffled(own)), seen)
+    totals = itertools.accumulate(map(_length, mine))
+    mine = [row for row, total in zip(mine, totals, strict=True) if total <= _MOST_TOKENS]
     held = min(len(mine) // 3, _HELD_OUT)
     sets = [mine[2 * held :], mine[:held], mine[held : 2 * held]]
     spare = _unseen(_rows(tokenizer, _shuffled(built_in)), seen) if held < ENOUGH else []
@@ -133,6 +137,13 @@ def _range_ends(tokenizer: Tokenizer, rows: Sequence[Row], empty: Row) -> list[B
     """The shortest text alone, one sentence alone, the heaviest padding, and the largest batch."""
     ordered = sorted(rows, key=_length)
     usual = ordered[: len(ordered) * 9 // 10 + 1]  # a few long rows would make the largest batch mostly padding
-    largest = list(itertools.islice(itertools.cycle(_shuffled(usual)), MAX_BATCH))
+    largest = [_cut(row) for row in itertools.islice(itertools.cycle(_shuffled(usual)), MAX_BATCH)]
     shortest = empty if empty.ids else Row(ordered[0].text, ordered[0].ids[:1])
     return [[shortest], [ordered[len(ordered) // 2]], [ordered[0], _at_limit(tokenizer, rows[::-1])], largest]
+
+
+def _cut(row: Row) -> Row:
+    """A short form of a row that still ends in its closing token."""
+    if len(row.ids) <= _LARGEST_BATCH_LENGTH:
+        return row
+    return Row(row.text, (*row.ids[: _LARGEST_BATCH_LENGTH - 1], row.ids[-1]), row.unpooled)

@@ -12,6 +12,7 @@ from registry.manifest import Source
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.codes"]
 _OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*", "eval/*"]
+_WITHOUT_WEIGHTS = ("_Pooling", "_Normalize", "_Dropout")
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 
 
@@ -62,7 +63,8 @@ def _download(model: str, revision: str | None) -> Path:
 
     try:
         folder = fetch(_SMALL_FILES, revision or None)
-        homes = [config.parent for config in folder.rglob("config.json") if "Pooling" not in config.parent.name]
+        configs = folder.rglob("config.json")
+        homes = [config.parent for config in configs if not config.parent.name.endswith(_WITHOUT_WEIGHTS)]
         prefixes = {home: "" if home == folder else f"{home.relative_to(folder).as_posix()}/" for home in homes}
         fetch([prefix + _WEIGHTS[0] for prefix in prefixes.values()] or _SMALL_FILES, folder.name)
         if pickled := [prefix + _WEIGHTS[1] for home, prefix in prefixes.items() if not any(home.glob(_WEIGHTS[0]))]:

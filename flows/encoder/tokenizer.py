@@ -45,7 +45,8 @@ def convert_tokenizer(original: Any, layout: Layout, max_length: int) -> tuple[T
     options: dict[str, Any] = {name: True for name, on in switches.items() if on}
     if isinstance(backend := getattr(original, "backend_tokenizer", None), tokenizers.Tokenizer):
         if layout.lower_case:
-            backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *_steps(backend.normalizer)])
+            own = [] if backend.normalizer is None else [backend.normalizer]
+            backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
     elif type(original).__name__ == "BertJapaneseTokenizer":
         backend, text = _word_pieces(original), text.replace(tokenizer="mecab", lower_case=layout.lower_case)
         options |= _mecab_options(original)
@@ -75,12 +76,6 @@ def check_same_ids(original: Any, serving: Tokenizer, sentences: Sequence[str]) 
                 f"gives {got[at : at + 8]}, not {want[at : at + 8]}. Use `ortship export-module` and tokenize yourself."
             )
     return len(texts)
-
-
-def _steps(normalizer: Any) -> list[Any]:
-    if isinstance(normalizer, normalizers.Sequence):
-        return list(normalizer)
-    return [] if normalizer is None else [normalizer]
 
 
 def _word_pieces(original: Any) -> tokenizers.Tokenizer:

@@ -124,6 +124,9 @@ def test_the_length_limit_is_the_models_own_unless_stated(folder, tmp_path):
     (t5 / "sentence_bert_config.json").unlink()
     with pytest.raises(InputError, match=r"no length limit.*--max-length"):
         encoder_recipe(t5)
+    edit_json(t5 / "sentence_bert_config.json", max_seq_length=32768)
+    with pytest.raises(InputError, match=r"32768 tokens.*--max-length"):
+        encoder_recipe(t5)
 
 
 def rows(samples):
@@ -150,10 +153,29 @@ def test_the_sets_are_disjoint_and_the_evaluation_reaches_every_end(template, tm
     assert recipe._extras.report["calibration"]["sentences"] == 2 * count or not count
 
 
-def test_scored_pairs_are_never_calibrated_on(template, tmp_path):
+def test_long_documents_cost_a_bounded_number_of_tokens(tmp_path):
+    model = write_architecture(tmp_path / "model", "t5")
+    (tmp_path / "own.txt").write_text("".join(f"{index} " + "the cat " * 400 + "\n" for index in range(400)))
+    recipe = encoder_recipe(model, calibration=tmp_path / "own.txt", max_length=1000)
+    sizes = [sample["input_ids"].size for sample in (*recipe.calibration, *recipe.search, *recipe.evaluation)]
+    assert max(sizes) < 10_000
+    assert sum(sizes) < 150_000
+
+
+def test_a_transformer_in_a_subfolder(folder):
+    (folder / "0_Transformer").mkdir()
+    for path in [path for path in folder.iterdir() if path.is_file() and path.name != "modules.json"]:
+        path.rename(folder / "0_Transformer" / path.name)
+    first, *others = json.loads((folder / "modules.json").read_text())
+    write_json(folder / "modules.json", [first | {"path": "0_Transformer"}, *others])
+    assert_matches(folder)
+
+
+def test_scored_pairs_gate_int8_and_are_never_calibrated_on(template, tmp_path):
     (tmp_path / "own.txt").write_text("".join(f"the cat {index}\n" for index in range(400)))
     (tmp_path / "pairs.csv").write_text("".join(f"the cat {index},the dog ran.,{index % 5}\n" for index in range(50)))
     recipe = encoder_recipe(template, calibration=tmp_path / "own.txt", evaluation=tmp_path / "pairs.csv")
+    assert recipe.tolerances["int8"].metric_drop == 0.5
     scored = transformers.AutoTokenizer.from_pretrained(template)([f"the cat {index}" for index in range(50)])
     assert not set(map(tuple, scored["input_ids"])) & set(rows([*recipe.calibration, *recipe.search]))
 

@@ -78,8 +78,8 @@ def test_a_drop_in_spearman_alone_fails_int8(store, tmp_path):
     model = write_encoder(tmp_path / "model", layers=1)
     write_pairs(tmp_path / "pairs.jsonl", model, noise=0)
     parity = ("rel_l2_worst", "cosine_mean", "cosine_worst", "centered_cosine_mean")
-    unchecked = ",".join(f"int8.{limit}=none" for limit in parity)
-    options = ["--eval", "pairs.jsonl", "--int8-recipe", "qdq-all-operators", "--tolerance", unchecked]
+    limits = ",".join([*(f"int8.{limit}=none" for limit in parity), "int8.metric_drop=0.001"])
+    options = ["--eval", "pairs.jsonl", "--int8-recipe", "qdq-all-operators", "--tolerance", limits]
     _, uri = export(model, *options, variants="int8")
     int8 = registry.load(uri).manifest.variants["int8"]
     assert int8.status == "failed"
