@@ -16,7 +16,7 @@ from mlflow.types import ColSpec, Schema, TensorSpec
 
 import registry
 from registry.golden import read_golden
-from registry.manifest import MANIFEST_NAME, Manifest
+from registry.manifest import MANIFEST_NAME, Manifest, Text
 from registry.manifest import TensorSpec as Tensor
 
 LOADER = "ortship_pyfunc"
@@ -29,7 +29,7 @@ _EXAMPLE_TEXTS = ["A short sentence.", "And a second one, a little longer than t
 def write_flavors(root: Path, manifest: Manifest, run_id: str, model_id: str) -> None:
     """None of these files is in the manifest, so `registry.load` neither downloads nor runs them."""
     _write_code(root / "code")
-    _write_environment(root, [*_REQUIRED, *(["tokenizers"] if manifest.text else [])])
+    _write_environment(root, [*_REQUIRED, *_tokenizer_packages(manifest.text)])
     flavors: dict[str, Any] = {
         "ortship": {"manifest": MANIFEST_NAME, "format": manifest.format},
         "python_function": {
@@ -64,6 +64,12 @@ def _write_code(folder: Path) -> None:
     with zipfile.ZipFile(folder / "ortship.zip", "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
         for path in sorted(package.rglob("*.py")):
             archive.write(path, path.relative_to(package.parent))
+
+
+def _tokenizer_packages(text: Text | None) -> list[str]:
+    if text and text.tokenizer == "mecab":
+        return ["tokenizers", "fugashi", str(text.options["dictionary"])]
+    return ["tokenizers"] if text else []
 
 
 def _write_environment(root: Path, packages: list[str]) -> None:

@@ -28,7 +28,7 @@ _MARKS = {"passed": "✅", "failed": "❌", "unverified": "❔"}
 
 
 def verdict_tags(manifest: Manifest) -> dict[str, str]:
-    tags = {"ortship.status": manifest.variants["onnx"].status}
+    tags: dict[str, str] = {"ortship.status": manifest.variants["onnx"].status}
     tags["ortship.passed"] = ",".join(
         name for name, variant in manifest.variants.items() if variant.status == "passed" and variant.parent
     )

@@ -85,21 +85,21 @@ def start(stack: Stack) -> None:
         raise
 
 
-def stop(stack: Stack, services: Sequence[str] = SERVICES) -> None:
+def stop(stack: Stack, services: Sequence[str] = SERVICES, patience: float = 15) -> None:
     for service in reversed(services):
         # To PostgreSQL, SIGTERM means waiting for every client to leave.
         polite = signal.SIGINT if service == "postgres" else signal.SIGTERM
-        for number in (polite, signal.SIGKILL):
+        for number, seconds in ((polite, patience), (signal.SIGKILL, 15)):
             if pid := _running(stack, service):
                 os.killpg(pid, number)
-                deadline = time.monotonic() + 15
+                deadline = time.monotonic() + seconds
                 while _running(stack, service) and time.monotonic() < deadline:
                     time.sleep(0.1)
         (stack.home / f"{service}.pid").unlink(missing_ok=True)
 
 
 def erase(stack: Stack) -> None:
-    stop(stack)
+    stop(stack, patience=2)
     if (database := stack.home / "postgres").is_symlink():
         shutil.rmtree(database.readlink(), ignore_errors=True)
     shutil.rmtree(stack.home)
@@ -211,7 +211,7 @@ def _spawn(stack: Stack, service: str, command: list[str], more: Mapping[str, st
     environment = {**ours, **stack.environment, **_QUIET, **more}
     del environment["MLFLOW_TRACKING_URI"]
     with (stack.home / f"{service}.log").open("a") as log:
-        streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
         process = subprocess.Popen(command, env=environment, start_new_session=True, **streams | options)
     (stack.home / f"{service}.pid").write_text(f"{process.pid} {_started_at(process.pid)}")
 

@@ -100,6 +100,13 @@ def test_a_failed_export_keeps_its_evidence_and_gets_no_version(store, tmp_path)
     assert not Store().client.search_registered_models()
 
 
+def test_a_registry_that_cannot_reach_the_files_says_what_to_do(store, shared_server, name, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_REGISTRY_URI", shared_server)
+    with pytest.raises(InputError, match="straight to S3"):
+        register(tmp_path / "b", name)
+    assert Store().versions(name) == []
+
+
 def test_an_awkward_name_reaches_its_own_versions_only(server, name, tmp_path):
     register(tmp_path / "other", name)
     assert publish_version(tmp_path / "b", name + AWKWARD_NAME, awkward) == 1

@@ -106,7 +106,7 @@ def test_an_export_cut_off_from_s3_leaves_no_version_and_can_be_run_again(route,
     upload = MlflowClient.log_model_artifacts
 
     def upload_without_s3(*arguments):
-        team.stop(stack, ["s3"])
+        team.stop(stack, ["s3"], patience=0)
         upload(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(OutageError, match="storing the bundle"):
