@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 import click
 
@@ -49,7 +49,7 @@ def export_module(
     from flows.recipe import Recipe
     from flows.recipe_file import load_recipe, split_reference
 
-    recipe = load_recipe(reference) if reference else Recipe(Path(str(onnx)), files)
+    recipe = load_recipe(reference) if reference else Recipe(Path(str(onnx)), cast("Any", files))
     if checkpoints.location and isinstance(recipe.module, str | Path):
         raise InputError("An ONNX file holds its own weights. Leave out --ckpt.")
     name = name or (split_reference(reference)[0] if reference else Path(str(onnx))).stem

@@ -126,7 +126,8 @@ def _rebind_closures(part: nn.Module, memo: dict[int, Any]) -> None:
                 return types.CellType(memo[id(cell.cell_contents)])
         return cell
 
-    for holder in (vars(part), part._forward_hooks, part._forward_pre_hooks):
+    holders: list[dict[Any, Any]] = [vars(part), part._forward_hooks, part._forward_pre_hooks]
+    for holder in holders:
         for key, old in holder.items():
             if isinstance(old, types.FunctionType) and old.__closure__:
                 cells = tuple(map(rebound, old.__closure__))

@@ -1,5 +1,6 @@
 """An ONNX file that stands in for the module, with samples from .npz files."""
 
+import re
 import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,8 +11,10 @@ import numpy as np
 import onnx_ir as ir
 
 from flows import onnx_files
-from flows.prepare.axes import BATCH, Axes, infer_axes, names_of
+from flows.prepare.axes import BATCH, Axes, names_of, sizes_of
+from flows.prepare.derive import study
 from flows.prepare.samples import Layout
+from flows.prepare.trials import Trials
 from registry.errors import InputError, RegistryError
 from registry.session import open_session
 from registry.tensors import Array, Feeds, Outputs, Run
@@ -65,23 +68,29 @@ def run_file(path: Path) -> Run:
     return run
 
 
-def declared_axes(interface: Interface, samples: Sequence[Feeds]) -> Axes:
-    """The file's dynamic dimensions. Files often give each its own name or none, so equal sizes join them."""
-    varying = infer_axes(samples)
-    by_sizes: dict[tuple[object, ...], str] = {}
+def declared_axes(interface: Interface, samples: Sequence[Feeds], reference: Run) -> Axes:
+    """The file's dynamic dimensions. Files often give each its own name though they must agree, which a run shows."""
+    apart, joined = (_grouped(interface, samples, by_name) for by_name in (True, False))
+    if apart == joined:
+        return apart
+    trials, sizes = Trials(reference, study(samples, apart), set()), sizes_of(apart, samples[0])
+    independent = all(trials.make(samples, {**sizes, axis: size + max(size, 2)}) for axis, size in sizes.items())
+    broadcast = any(sizes[axis] == 1 for axis in set(sizes) - set(names_of(joined)))  # a size of 1 fits any other
+    return apart if independent and not broadcast else joined
+
+
+def _grouped(interface: Interface, samples: Sequence[Feeds], by_name: bool) -> Axes:
+    """Dimensions of equal sizes are one axis where they have the same name or, failing that, the same place."""
+    groups: dict[tuple[object, ...], str] = {}
     axes: dict[str, dict[int, str]] = {}
     for name, shape in interface.shapes.items():
-        for dim, declared in enumerate(shape):
-            if isinstance(declared, int):
-                continue
-            sizes = tuple(sample[name].shape[dim] for sample in samples)
-            group = (sizes, dim)
-            if group not in by_sizes:
-                usual = BATCH if dim == 0 else varying.get(name, {}).get(dim)
-                choices = (declared if declared and declared.isidentifier() else None, usual, f"{name}_{dim}")
-                choices = (usual, *choices) if dim == 0 and "batch" in (declared or "").lower() else choices
-                by_sizes[group] = next(axis for axis in choices if axis and axis not in names_of(axes))
-            axes.setdefault(name, {})[dim] = by_sizes[group]
+        for dim, declared in ((dim, size) for dim, size in enumerate(shape) if not isinstance(size, int)):
+            group = (*(sample[name].shape[dim] for sample in samples), (by_name and declared) or dim)
+            if group not in groups:
+                usual = BATCH if dim == 0 and re.search("batch|^[bn]?$|^unk", declared or "", re.I) else None
+                choices = (usual, declared if (declared or "").isidentifier() else None, f"{name}_{dim}")
+                groups[group] = next(axis for axis in choices if axis and axis not in groups.values())
+            axes.setdefault(name, {})[dim] = groups[group]
     return axes
 
 

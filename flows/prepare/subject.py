@@ -88,7 +88,7 @@ def _from_file(recipe: Recipe) -> Subject:
     samples, stated = _read_sets(replace(recipe, **read), interface.layout)
     note = f"The reference is the ONNX file {path.name} itself: nothing here was compared with a PyTorch model."
     subject = Subject(path, onnx_model.run_file(path), samples, stated, [note])
-    return replace(subject, axes=onnx_model.declared_axes(interface, subject.every_sample))
+    return replace(subject, axes=onnx_model.declared_axes(interface, subject.every_sample, subject.reference))
 
 
 def _read_sets(recipe: Recipe, layout: Layout) -> tuple[list[Feeds], dict[str, list[Feeds]]]:

@@ -10,8 +10,9 @@ from registry.errors import InputError
 
 @pytest.fixture
 def job_for(tmp_path):
-    def make(first, second, **arrays):
-        text = f'<ir_version: 8, opset_import: ["": 17]> g ({first} a, {second} b) => ({first} y) {{ y = Mul(a, b) }}'
+    def make(first, second, operation="Mul", **arrays):
+        text = '<ir_version: 8, opset_import: ["": 17]>'
+        text += f" g ({first} a, {second} b) => (float[?, ?] y) {{ y = {operation}(a, b) }}"
         onnx.save(parser.parse_model(text), tmp_path / "model.onnx")
         np.savez(tmp_path / "inputs.npz", **arrays)
         return prepare(Recipe(tmp_path / "model.onnx", tmp_path / "inputs.npz"))
@@ -26,6 +27,11 @@ def values(*shape):
 def test_dimensions_that_must_agree_become_one_axis_whatever_the_file_calls_them(job_for):
     job = job_for("float[batch_size, frames]", "float[?, other]", a=values(3, 5), b=values(3, 5))
     assert [spec.shape for spec in job.signature.inputs] == [("batch", "frames")] * 2
+
+
+def test_dimensions_that_only_happen_to_agree_stay_apart(job_for):
+    job = job_for("float[N, source]", "float[N, target]", "Concat<axis=1>", a=values(3, 5), b=values(3, 5))
+    assert [spec.shape for spec in job.signature.inputs] == [("batch", "source"), ("batch", "target")]
 
 
 @pytest.mark.parametrize("shape", [(6, 5), (6, 1, 5)])
