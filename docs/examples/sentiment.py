@@ -10,6 +10,7 @@ MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 # Model-written reviews. Use your own text: int8 is calibrated and measured on it.
 SUBJECTS = ["The plot", "Her debut", "The last half hour", "This remake of a much loved classic", "It", "The score"]
 VERDICTS = ["is a joy.", "drags.", "is warm, funny and over too soon.", "never earns the tears that it asks for."]
+VERDICTS += ["is fine, I suppose.", "will stay with me.", "tries hard and gets nowhere.", "is better than it sounds."]
 
 
 def recipe() -> flows.Recipe:
