@@ -81,7 +81,7 @@ def kept_in_fp32(graph: ir.Graph, peaks: Mapping[ir.Value, float]) -> dict[ir.No
     """The nodes that must stay in fp32 whatever their operator, each with its reason."""
     kept = {}
     for node in graph:
-        sizes = [peaks[value] for value in (*node.inputs, *node.outputs) if value in peaks]
+        sizes = [peaks[value] for value in (*node.inputs, *node.outputs) if value is not None and value in peaks]
         if any(not size <= LARGEST for size in sizes):
             kept[node] = "overflow"
         elif any(0 < size < SMALLEST for size in sizes):

@@ -32,11 +32,12 @@ from registry.providers import (
 from registry.tensors import Feeds, Outputs, Run
 
 SHRINKAGE = "memory.enable_memory_arena_shrinkage"
+_CPU_FUSIONS = "optimization.disable_specified_optimizers"  # chosen by a race on the CPU; on a GPU they help
 
 # A manifest is untrusted, and other session settings name files to read or write. These only steer the arithmetic.
 ALLOWED_CONFIG = frozenset(
     {
-        "optimization.disable_specified_optimizers",
+        _CPU_FUSIONS,
         "optimization.enable_gelu_approximation",
         "session.disable_prepacking",
         "session.disable_quant_qdq",
@@ -165,7 +166,8 @@ def session_options(target: Target, threads: int, config: Mapping[str, str], are
         options.enable_mem_pattern = False
         options.execution_mode = ort.ExecutionMode.ORT_SEQUENTIAL
     for key, value in config.items():
-        options.add_session_config_entry(key, value)
+        if key != _CPU_FUSIONS or target.provider == CPU:
+            options.add_session_config_entry(key, value)
     return options
 
 

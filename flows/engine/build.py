@@ -80,7 +80,7 @@ def build_engine(onnx: Path, folder: Path, signature: Signature, options: Engine
         needs = EngineNeeds(
             runtime=runtime,
             version=".".join(re.findall(r"\d+", answer["version"])[:4]),  # pip adds suffixes such as .post1
-            architectures=answer["architectures"] or [nvidia_gpus()[0].architecture],
+            architectures=tuple(answer["architectures"]) or (nvidia_gpus()[0].architecture,),
             profile=profile,
             plugins=tuple(Path(library).name for library in options.plugins),
             system=system_name(),

@@ -1,9 +1,11 @@
 """Providers other than the CPU's, for real, on a host with no GPU. See scripts/install_test_devices.sh."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.support.bundles import write_bundle
-from tests.support.devices import export_student, extra_device, in_process_with
+from tests.support.devices import extra_device, in_process_with
 
 pytestmark = pytest.mark.slow
 
@@ -26,6 +28,19 @@ def refusal(**options):
 def bundle(tmp_path_factory):
     write_bundle(folder := tmp_path_factory.mktemp("bundle"))
     return folder
+
+
+def short_student(folder):
+    """A software adapter takes a minute over the student's longest sample, so that one is left out."""
+    import torch
+
+    from flows.checkpoint import read_checkpoint
+    from flows.student.recipe import student_recipe
+    from tests.support.students import random_state
+
+    torch.save({"ema": random_state()}, folder / "student.pt")
+    recipe = student_recipe(read_checkpoint(folder / "student.pt"), frames=40, steps=2)
+    return replace(recipe, ranges={"T": (4, 40, 256)}, evaluation=recipe.evaluation[:-1])
 
 
 def on_webgpu(code, *arguments, driver=True):
@@ -52,7 +67,9 @@ print(json.dumps([model.variant, model.session.get_providers()[0], model.device_
 
 
 def test_a_student_passes_verify_in_real_fp16_and_is_then_sampled_in_it(store, tmp_path):
-    export_student(tmp_path, "--variants", "fp16")
+    import flows
+
+    flows.export(short_student(tmp_path), "student", variants="fp16")
     code = """
 from flows.cli import main
 random = np.random.default_rng(0)

@@ -98,6 +98,16 @@ def test_threads_must_be_a_count(outer_sum, threads):
         open_session(outer_sum, threads=threads)
 
 
+def test_fusions_that_lost_a_race_on_the_cpu_stay_on_for_a_gpu():
+    key = "optimization.disable_specified_optimizers"
+    cpu, cuda = (
+        sessions.session_options(on, 1, {key: "SkipLayerNormFusion"}, True) for on in (Target(), target_for(CUDA))
+    )
+    assert cpu.get_session_config_entry(key) == "SkipLayerNormFusion"
+    with pytest.raises(RuntimeError):
+        cuda.get_session_config_entry(key)
+
+
 def test_a_file_that_is_no_model_is_a_bundle_error():
     with pytest.raises(BundleError, match="cannot open the model"):
         open_session(b"not a model")

@@ -66,7 +66,7 @@ def with_gpu_variants(manifest, *, fp16=(), engine=(), **needs):
 
 
 def save_graph(path, nodes, inputs, outputs, weights=None, **saving):
-    """`inputs` and `outputs` map the names of fp32 tensors to shapes; a node is (operator, inputs, output, attributes)."""
+    """`inputs` and `outputs` give fp32 tensors' shapes by name; a node is (operator, inputs, output, attributes)."""
 
     def values(shapes):
         return [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name, shape in shapes.items()]
