@@ -1,22 +1,58 @@
 """Token ids in, vectors out: rows of like length share a batch, so that little work goes into padding."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from registry.manifest import Signature, Text
 from registry.tensors import Array, Feeds, Run
 
-TOKEN_BUDGET = 512
+TOKEN_BUDGET = 512  # on a CPU, larger batches are no faster and leave the cache
+GPU_TOKEN_BUDGET = 16384
+_PADDING_SHARE = 1 / 16  # of the budget: beyond it, padding costs more than one more call does
+_BATCHES_A_THREAD = 4  # with fewer, threads would stand idle at the end
+
+# Held by the one call that is using every thread. Others, meanwhile, take turns in the shared session.
+_spreading = threading.Lock()
 
 
-def embed(run: Run, signature: Signature, text: Text, rows: Sequence[Sequence[int]], *, threads: int) -> Array:
-    """The model's first output for every row, in the order of `rows`."""
+def embed(
+    run: Run,
+    signature: Signature,
+    text: Text,
+    rows: Sequence[Sequence[int]],
+    *,
+    threads: int,
+    solo: Run | None = None,
+    budget: int = TOKEN_BUDGET,
+) -> Array:
+    """The model's first output for every row, in the order of `rows`.
+
+    `solo` is the same model confined to the thread that calls it. Many batches finish sooner when each thread takes
+    whole ones than when all threads share each.
+    """
     output = signature.outputs[0]
     if not len(rows):
         return np.empty((0, *(size if isinstance(size, int) else 0 for size in output.shape[1:])), np.float32)
-    batches = plan_batches([len(row) for row in rows], _most_rows(signature))
-    results = [run(pad([rows[index] for index in batch], signature, text))[output.name] for batch in batches]
+    batches = plan_batches([len(row) for row in rows], _most_rows(signature), budget)
+
+    def through(model: Run) -> Callable[[Array], Array]:
+        return lambda batch: model(pad([rows[index] for index in batch], signature, text))[output.name]
+
+    # Rows beyond the budget come first. They run one at a time, since memory grows with the square of their length.
+    shared = sum(len(rows[batch[0]]) > budget for batch in batches)
+    results = list(map(through(run), batches[:shared]))
+    rest = batches[shared:]
+    if solo and threads > 1 and len(rest) >= threads * _BATCHES_A_THREAD and _spreading.acquire(blocking=False):
+        try:
+            with ThreadPoolExecutor(threads, "ortship-encode") as pool:
+                results += pool.map(through(solo), rest)
+        finally:
+            _spreading.release()
+    else:
+        results += map(through(run), rest)
     vectors = np.empty((len(rows), *results[0].shape[1:]), np.float32)
     for batch, result in zip(batches, results, strict=True):
         vectors[batch] = result
@@ -26,9 +62,12 @@ def embed(run: Run, signature: Signature, text: Text, rows: Sequence[Sequence[in
 def plan_batches(lengths: Sequence[int], most_rows: int, budget: int = TOKEN_BUDGET) -> list[Array]:
     """The indices of each batch, longest rows first. Only a single row may exceed the budget of tokens."""
     order = np.argsort(-np.asarray(lengths, np.int64), kind="stable")
+    ordered = np.asarray(lengths, np.int64)[order]
     batches, start = [], 0
     while start < len(order):
-        count = min(most_rows, max(1, budget // max(1, lengths[order[start]])))
+        longest = max(int(ordered[start]), 1)
+        fitting = ordered[start : start + min(most_rows, max(budget // longest, 1))]
+        count = max(int(np.searchsorted(np.cumsum(longest - fitting), budget * _PADDING_SHARE, "right")), 1)
         batches.append(order[start : start + count])
         start += count
     return batches
