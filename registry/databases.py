@@ -10,8 +10,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import unquote
 
-from filelock import FileLock, Timeout
-
 from registry.deadline import within
 from registry.errors import InputError, OutageError
 
@@ -41,6 +39,8 @@ def anchored(uri: str) -> str:
 @contextlib.contextmanager
 def opening(uri: str, timeout: float) -> Iterator[None]:
     """Hold the right to open a store for the first time: a database has answered, and a new file has its tables."""
+    from filelock import FileLock, Timeout
+
     path = sqlite_path(uri)
     with contextlib.ExitStack() as held:
         if path is not None:

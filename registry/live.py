@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
+import importlib
 import logging
 import math
 import os
+import sys
 import threading
 import time
 import weakref
@@ -79,6 +82,8 @@ def watch(
     on_change: called from the background with the new status, after a swap and whenever trouble starts or ends.
     allow_new_vectors: swap in an encoder even if its vectors do not fit an index built with the old one.
     """
+    # Any new version needs it. Imported in the background, it would slow requests and could be cut in two by a fork.
+    importlib.import_module("mlflow")
     reference, interval = parse_reference(str(uri)), positive_seconds("interval", interval)
     store, serving, offline = Store(timeout=timeout), Options(**options), is_offline(offline)
     model = load_registered(store, reference, serving, offline=offline)
@@ -128,7 +133,11 @@ class Live:
         """Check now, without waiting for the interval."""
         with self._checking:
             if self._status.state != "stopped" and not self._subscription.offline:
-                self._report(self._check())
+                status = self._check()
+                if self._freed.is_set():
+                    self._freed.clear()
+                    _return_free_memory()
+                self._report(status)
             return self._status
 
     def close(self) -> None:
@@ -152,6 +161,7 @@ class Live:
 
     def _reset_threading(self) -> None:
         self._checking, self._changing, self._stop = threading.RLock(), threading.RLock(), threading.Event()
+        self._freed = threading.Event()
         self._thread: threading.Thread | None = None
 
     def _start(self) -> None:
@@ -213,7 +223,9 @@ class Live:
             if self._status.state == "stopped":
                 return
             retired, self._model = self._model, model
-        del retired  # freed here, outside the lock, or by the last request that still runs on it
+        # Freed here, outside the lock, or by the last request that still runs on it.
+        weakref.finalize(retired, self._freed.set).atexit = False
+        del retired
         remember(bundle, reference)
 
     def _vector_conflicts(self, model: Model) -> list[str]:
@@ -255,6 +267,12 @@ class Live:
 
 def _identity(version: Version) -> tuple[object, ...]:
     return version.number, version.created_at, version.tags.get(MANIFEST_TAG)
+
+
+def _return_free_memory() -> None:
+    """glibc keeps what an old session freed, scattered among live blocks, so each swap would grow the process."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _follow(watched: weakref.ref[Live], stop: threading.Event, interval: float) -> None:
