@@ -71,6 +71,14 @@ def tolerance_for(variant: str, *overrides: Mapping[str, Tolerance]) -> Toleranc
     return tolerance
 
 
+def metric_gates(baseline: Mapping[str, float]) -> dict[str, Tolerance]:
+    """Unless told otherwise, a lower precision may lose a hundredth of the checkpoint's smallest score."""
+    if not baseline:
+        return {}
+    drop = min((abs(score) for score in baseline.values() if score), default=0) / 100
+    return dict.fromkeys(["fp16", "int8"], Tolerance(metric_drop=drop))
+
+
 def check_tolerances(tolerances: Mapping[str, Tolerance]) -> None:
     for key, tolerance in tolerances.items():
         if key not in (*LINEAGE, "fp32"):

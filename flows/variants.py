@@ -15,7 +15,7 @@ from flows.progress import log, step
 from flows.quantize.int8 import build_int8
 from flows.quantize.qdq import build_qdq
 from flows.recipe import Recipe
-from flows.settings import LINEAGE, Settings, tolerance_for, with_parents
+from flows.settings import LINEAGE, Settings, metric_gates, tolerance_for, with_parents
 from flows.tuning import faster_config
 from registry.files import describe_folder
 from registry.manifest import Tolerance, Variant
@@ -40,7 +40,7 @@ def make_variant(
     yardstick: Yardstick,
 ) -> Variant:
     parent, precision = LINEAGE[name]
-    tolerance = tolerance_for(name, recipe.tolerances, settings.tolerances)
+    tolerance = tolerance_for(name, metric_gates(yardstick.baseline), recipe.tolerances, settings.tolerances)
     kind = "engine" if _is_engine(name) else "onnx"
     variant = Variant(parent=parent, kind=kind, precision=precision, status="failed", tolerance=tolerance)
     if done[parent].status != "passed":

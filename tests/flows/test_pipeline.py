@@ -30,6 +30,19 @@ def test_a_failed_optional_variant_is_recorded_and_never_served(store):
         registry.load("models:/net/1", variant="int8")
 
 
+def test_a_recipes_metric_is_gated_by_default(store):
+    plain, probe = recipe(), torch.randn(8, 64)
+    expected = plain.module(probe).detach().numpy()
+
+    def matches(run):
+        [output] = run({"input": probe.numpy()}).values()
+        return (abs(output - expected) < 1e-5).mean()
+
+    exported = flows.export(recipe(metric=matches), "net", variants="int8", int8_recipe="dynamic")
+    assert (statuses(exported)["onnx"], statuses(exported)["int8"]) == ("passed", "failed")
+    assert "score fell from 1 to" in exported.manifest.variants["int8"].reason
+
+
 def test_a_failed_onnx_fails_the_run_and_keeps_its_evidence(store):
     with pytest.raises(GateError, match="Nothing was registered"):
         flows.export(recipe(tolerances={"onnx": flows.Tolerance(max_abs=-1)}), "net", exporter="torchscript")
