@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import functools
+import gc
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -51,9 +54,22 @@ def checkpoint_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return with_checkpoints
 
 
+def import_build_side() -> None:
+    """Most of a rerun is imports, and much of that is the collector walking objects that will never be freed."""
+    if "flows.sweep" in sys.modules:
+        return
+    gc.disable()
+    try:
+        import_module("flows.sweep")
+        gc.freeze()
+    finally:
+        gc.enable()
+
+
 def export_each(
     checkpoints: Checkpoints, make_recipe: Callable[[Checkpoint | None], Recipe], name: str, settings: Settings
 ) -> Result:
+    import_build_side()
     from flows import pipeline, sweep
     from flows.publish import check_name
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import click
 
-from flows.cli.checkpoint_options import Checkpoints, checkpoint_options, export_each
+from flows.cli.checkpoint_options import Checkpoints, checkpoint_options, export_each, import_build_side
 from flows.cli.options import export_options
 from registry.cli.command import Result, reports
 from registry.errors import InputError
@@ -46,6 +46,7 @@ def export_module(
     files = [file for file in inputs if file]
     if bool(reference) == bool(onnx) or bool(onnx) != bool(files):
         raise click.UsageError("Give --recipe FILE.py:FUNCTION, or --onnx FILE.onnx with --inputs FILE.npz.")
+    import_build_side()
     from flows.recipe import Recipe
     from flows.recipe_file import load_recipe, split_reference
 

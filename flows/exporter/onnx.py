@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
-from onnxscript import version_converter
 
 from flows import onnx_files
 from flows.exporter import check
@@ -139,6 +138,8 @@ def _root_cause(error: BaseException) -> str:
 
 def _adopt(job: Job, source: Path, target: Path, opset: int | None) -> Built:
     """The user's own file, tidied. The pipeline measures the result against the original."""
+    from onnxscript import version_converter
+
     model = onnx_files.load(source)
     wanted = opset or (DEFAULT_OPSET if opset_of(model) < OLDEST_OPSET else opset_of(model))
     try:

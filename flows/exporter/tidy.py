@@ -4,7 +4,6 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
-from onnxscript import optimizer
 
 from registry.errors import ExportError
 from registry.manifest import Signature, TensorSpec
@@ -14,6 +13,8 @@ _WEIGHTS_APART_FROM_INPUTS = 4  # the IR version
 
 
 def tidy(model: ir.Model, signature: Signature) -> None:
+    from onnxscript import optimizer  # slow to import, and a reused export has no need of it
+
     model.ir_version = max(model.ir_version, _WEIGHTS_APART_FROM_INPUTS)
     common.RemoveInitializersFromInputsPass()(model)
     _set_inputs(model.graph, signature)

@@ -77,7 +77,7 @@ def _from_module(recipe: Recipe) -> Subject:
 
 
 def _from_file(recipe: Recipe) -> Subject:
-    from flows.prepare import onnx_model  # onnx is slow to import, and a reused export has no need of it
+    from flows.prepare import onnx_model  # onnx is slow to import, and a module that is reused has no need of it
 
     path = Path(str(recipe.module)).expanduser()
     if recipe.outputs:
