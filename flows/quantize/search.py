@@ -69,8 +69,7 @@ class Search:
         if kinds >= {"dense", "conv"}:
             modes = {site: mode for site, mode in self.trials[0].plan.modes.items() if site.kind != "conv"}
             self._try("smoothquant, convolutions in fp32", Plan(modes, method=ranges))
-        if self.best().strain > 1:
-            base = _quickest(self.trials)
+        if (base := _quickest(self.trials)).strain > 1:
             self._mix(base)
             if options.method == SEARCH:
                 self._try("smoothquant, percentile", replace(base.plan, method="percentile"))
