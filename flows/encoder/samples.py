@@ -20,6 +20,7 @@ ENOUGH = 100  # rows in a set, for its mean to mean something
 _HELD_OUT = 200  # the most sentences for the search, and for the evaluation; the rest calibrate
 _MOST_TOKENS = 100_000  # of the user's text, so that a file of long documents does not take hours
 _LARGEST_BATCH_LENGTH = 48
+_SINGLE_CHARACTERS = (".a1", "?I-", "!x")  # for each set; int8 strays most on texts that are nearly empty
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,10 @@ def make_batches(tokenizer: Tokenizer, own: Sequence[str], built_in: Sequence[st
             "Almost every sentence gives the same tokens, so nothing can be measured. "
             "Raise --max-length, or pass --calibration text in the model's language."
         )
-    calibration, search, evaluation = (_by_length(rows) + _unusual(tokenizer, rows, seen) for rows in sets)
+    calibration, search, evaluation = (
+        _by_length(rows) + _unusual(tokenizer, rows, characters, seen)
+        for rows, characters in zip(sets, _SINGLE_CHARACTERS, strict=True)
+    )
     evaluation += _range_ends(tokenizer, sets[2], empty)
     built_in_used = sum(map(len, sets)) - len(mine)
     return Batches(_typical(sets[0]), calibration, search, evaluation, len(mine), built_in_used)
@@ -113,11 +117,12 @@ def _typical(rows: Sequence[Row]) -> Batch:
     return upto_median[-min(max(TOKEN_BUDGET // len(upto_median[-1].ids), 2), 32) :]
 
 
-def _unusual(tokenizer: Tokenizer, rows: Sequence[Row], seen: set[tuple[int, ...]]) -> list[Batch]:
-    """What a file of sentences lacks and users send: single words, and a text at the length limit."""
-    words = _unseen(_rows(tokenizer, [max(row.text.split() or [""], key=len)[:12] for row in rows[:4]]), seen)
+def _unusual(tokenizer: Tokenizer, rows: Sequence[Row], characters: str, seen: set[tuple[int, ...]]) -> list[Batch]:
+    """What a file of sentences lacks and users send: single characters and words, and a text at the length limit."""
+    words = [max(row.text.split() or [""], key=len)[:12] for row in rows[:4]]
+    shortest = _unseen(_rows(tokenizer, [*characters, *words]), seen)
     longest = _unseen([_at_limit(tokenizer, rows)], seen)
-    return [batch for batch in (words, longest) if batch]
+    return [batch for batch in (shortest, longest) if batch]
 
 
 def _at_limit(tokenizer: Tokenizer, rows: Sequence[Row]) -> Row:
