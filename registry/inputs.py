@@ -71,8 +71,8 @@ class InputChecker:
             first_size, first_name = sizes.setdefault(axis, (size, spec.name))
             if self._shared_axes and size != first_size:
                 raise InputError(f"{found}: its axis {axis!r} is {size}, but {first_size} in {first_name!r}.")
-            limits = self._unwarned.get(axis)
-            if limits is not None and not limits.min <= size <= limits.max and self._unwarned.pop(axis, None):
+            if (limits := self._unwarned.get(axis)) is not None and not limits.min <= size <= limits.max:
+                self._unwarned.pop(axis, None)
                 log.warning(
                     f"{self._label} was measured with {axis!r} from {limits.min} to {limits.max}, and there is no "
                     f"evidence for {size}. Export with a wider range to get some."

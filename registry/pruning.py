@@ -46,7 +46,8 @@ def list_cached() -> list[Cached]:
 
 def prune(keep_days: float, *, dry_run: bool = False) -> tuple[list[Cached], list[Cached]]:
     """Remove all but what a process holds and what a reference loaded within `keep_days`. Returns (removed, kept)."""
-    removed, kept = [], []
+    removed: list[Cached] = []
+    kept: list[Cached] = []
     for entry in list_cached():
         worth_keeping = entry.fallback_for or entry.path.parent != cache.bundles_folder()  # an engine took minutes
         needed = entry.in_use or (worth_keeping and time.time() - entry.last_used < keep_days * 86400)

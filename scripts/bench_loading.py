@@ -159,7 +159,7 @@ def warm(bench: Bench) -> None:
 
 def pulled(bench: Bench) -> None:
     for variant in VARIANTS:
-        sides = [(OURS, bench.home / "pulled", variant), (BARE, bench.file(variant))]
+        sides = [(OURS, str(bench.home / "pulled"), variant), (BARE, str(bench.file(variant)))]
         rounds = [[python(*side)[1] for side in sides] for _ in range(bench.rounds + 1)][1:]
         ours, theirs = map(statistics.median, zip(*rounds, strict=True))
         report(f"{variant}: start to first answer, pulled / bare script", ours, theirs, "s", 2)

@@ -32,9 +32,6 @@ def pull(uri: str, folder: Path, variants: str) -> Result:
         },
     }
     rows = [(name, variant.status, size(variant.size), variant.model) for name, variant in taken.items()]
-    shown = [
-        f"Pulled {bundle.label} into {folder}: {len(files)} files, {size(total)}.",
-        table(["variant", "status", "size", "file"], rows),
-        f"Load it with: registry.load({str(folder)!r})",
-    ]
-    return Result(data, shown)
+    done = f"Pulled {bundle.label} into {folder}: {len(files)} files, {size(total)}."
+    hint = f"Load it with: registry.load({str(folder)!r})"
+    return Result(data, [done, table(["variant", "status", "size", "file"], rows), hint])

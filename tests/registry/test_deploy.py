@@ -148,7 +148,7 @@ print(json.dumps([model.version, model.stale, "mlflow" in sys.modules, repr(vers
 
 def test_a_warm_load_gets_mlflows_answers_without_importing_it(shelf, gateway, monkeypatch):
     shelf.add()
-    shelf.promote(shelf.add(scale=2), archive=False)
+    shelf.promote(shelf.add(scale=2, promote=False), archive=False)
     monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", "t0ken")
     registry.load(shelf.production)
     uris = [shelf.production, shelf.champion, f"models:/{shelf.name}/1", f"models:/{shelf.name}/latest"]
