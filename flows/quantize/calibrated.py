@@ -73,7 +73,8 @@ class Calibrated:
             return [weights.quantize_table(site.layers[0])]
         mean = self.statistics[site.input].mean if tuned else None
         if site.kind == "conv":
-            return [weights.quantize_conv(layer, mean) for layer in site.layers]
+            reach = float(self.statistics[site.input].reach.max())
+            return [weights.quantize_conv(layer, mean, reach) for layer in site.layers]
         divisors, feedback = self.smoothing(site, mode, tuned).divisors, self.feedback(site)[0] if tuned else None
         return [weights.quantize_dense(layer, divisors, mode == "blockwise", feedback, mean) for layer in site.layers]
 
@@ -109,8 +110,9 @@ def calibrate(
 
     def usable(site: Site) -> bool:
         if site.kind == "conv":
-            seen = all(name in statistics for name in (site.input, *(layer.output for layer in site.layers)))
-            return seen and axes[site.input] == 1
+            # The range of a tensor that a dense site reads is known only after that site's smoothing.
+            ends = site.input, *(layer.output for layer in site.layers)
+            return all(name in statistics and axes[name] != -1 for name in ends)
         return site.kind == "table" or site.input in statistics
 
     return Calibrated(model, [site for site in sites if usable(site)], statistics, samples, threads)

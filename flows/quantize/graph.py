@@ -72,7 +72,7 @@ class Editor:
 
     def constant(self, array: Any) -> ir.Value:
         tensor = ir.tensor(np.asarray(array, order="C"), name=next(self._names))
-        value = ir.val(tensor.name, tensor.dtype, tensor.shape, const_value=tensor)
+        value = ir.val(tensor.name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
         self.model.graph.register_initializer(value)
         return value
 

@@ -68,6 +68,8 @@ def build_int8(
     with tempfile.TemporaryDirectory(prefix="ortship-", dir=folder.parent, ignore_cleanup_errors=True) as scratch:
         search = Search(calibrated, samples, job.typical, tolerance, rollout, Path(scratch), deadline)
         best = search.run(options)
+        if best.fidelity is None:
+            return Built(None, reason=f"no candidate ran: {best.failure}")
         for file in best.model.parent.iterdir():
             file.replace(folder / file.name)
     settings = describe(best.name, best.plan, search.config) | _describe_search(search, options)
@@ -103,11 +105,11 @@ def _candidate(trial: Trial, chosen: bool) -> Candidate:
     return Candidate(
         name=trial.name,
         parity=fidelity.parity if fidelity else None,
-        latency_ms=trial.milliseconds,
+        latency_ms=trial.milliseconds if fidelity else None,
         size=trial.size,
         meets_bar=trial.strain <= 1 or (near and chosen),
         chosen=chosen,
-        note="its outputs are not finite" if not fidelity else "within the bar, but with no margin" if near else "",
+        note="within the bar, but with no margin" if near else trial.failure,
     )
 
 

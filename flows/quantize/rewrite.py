@@ -22,11 +22,12 @@ def write_plan(calibrated: Calibrated, plan: Plan) -> ir.Model:
     editor = Editor(calibrated.model)
     first_nodes = {site.layers[0].node: site for site in calibrated.sites if plan.mode(site) != "fp32"}
     convolves = any(site.kind == "conv" for site in first_nodes.values())
+    smoothed = {site.input for site in calibrated.sites if site.kind == "dense"}
     for node in calibrated.model.graph:
         if site := first_nodes.get(node):
             for layer, result in zip(site.layers, write_site(editor, calibrated, plan, site), strict=True):
                 editor.replace(layer.output, result)
-        elif convolves and node.op_type in ("Add", "MaxPool"):
+        elif convolves and node.op_type in ("Add", "MaxPool") and name_of(after_relu(node.outputs[0])) not in smoothed:
             _stay_in_integers(editor, node, calibrated.ranges(plan.tuned, plan.method))
     return editor.finish()
 

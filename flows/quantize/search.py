@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import shutil
 import time
 from collections.abc import Mapping, Sequence
@@ -19,15 +20,17 @@ from flows.quantize.sensitivity import hard_and_ordinary, measure_harm
 from flows.quantize.sites import Site
 from flows.quantize.weights import Mode
 from registry.golden import Sample
-from registry.manifest import Rollout, Tolerance
-from registry.parity import IncomparableError
+from registry.manifest import Parity, Rollout, Tolerance
 from registry.session import open_session
 from registry.tensors import Feeds, Run
 
 log = logging.getLogger("ortship")
 
-# ONNX Runtime applies these two fusions by itself, and on x86 their kernels are slower than the parts.
-LEAN_CONFIG: Mapping[str, str] = {"optimization.disable_specified_optimizers": "SkipLayerNormFusion;BiasGeluFusion"}
+_DISABLED = "optimization.disable_specified_optimizers"
+# Left to itself, ONNX Runtime would quantize an fp32 convolution that lies between two integer ones.
+_STOCK_CONFIG: Mapping[str, str] = {_DISABLED: "WeightBiasQuantization"}
+# It also applies two fusions whose x86 kernels can be slower than their parts.
+LEAN_CONFIG: Mapping[str, str] = {_DISABLED: f"{_STOCK_CONFIG[_DISABLED]};SkipLayerNormFusion;BiasGeluFusion"}
 _SHARE_FOR_RANKING = 0.3  # of the time that is left
 
 
@@ -38,11 +41,12 @@ class Trial:
     model: Path
     size: int
     milliseconds: float
-    fidelity: Fidelity | None  # None where the outputs were not finite
+    fidelity: Fidelity | None
+    failure: str = ""  # why there is no fidelity
 
     @property
     def strain(self) -> float:
-        return self.fidelity.expected_strain if self.fidelity else float("inf")
+        return self.fidelity.expected_strain if self.fidelity else math.inf
 
 
 @dataclass(eq=False)
@@ -86,7 +90,9 @@ class Search:
     def _others(self, ranges: str, any_method: bool) -> list[tuple[str, Plan]]:
         calibrated = self.calibrated
         others = [("dynamic, smoothed", uniform_plan(calibrated, "dynamic", True, ranges))]
-        names = ["per-token"] * allows_per_token(calibrated) + ["dynamic", "static"]
+        names = ["per-token"] * allows_per_token(calibrated)
+        if any(getattr(self.tolerance, limit) is not None for limit in Parity.model_fields):
+            names += ["dynamic", "static"]  # the crudest: with only a task metric as the bar, nothing would stop them
         others += [(name, named_plan(calibrated, name, ranges)) for name in names]
         if self.best().strain > 1:  # neither is faster than what has been tried, so only a want of fidelity calls them
             others.append(("blockwise", named_plan(calibrated, "blockwise", ranges)))
@@ -130,16 +136,13 @@ class Search:
             return None
         start, model = time.monotonic(), self.scratch / str(len(self.trials)) / "model.onnx"
         onnx_files.save(write_plan(self.calibrated, plan), model)
-        run = self._open(model, self.config)
-        try:
-            fidelity = fidelity_of(run, self.samples, self.tolerance, self.rollout)
-        except IncomparableError:
-            fidelity = None
         size = sum(file.stat().st_size for file in model.parent.iterdir())
-        trial = Trial(name, plan, model, size, self._time(run, model), fidelity)
+        try:
+            trial = Trial(name, plan, model, size, *self._measure(model))
+        except Exception as error:  # ONNX Runtime's errors share no narrower base, and other candidates may run
+            trial = Trial(name, plan, model, size, math.inf, None, str(error)[:200])
         self.trials.append(trial)
         _report(trial)
-        del run
         if size > 2**26:  # large candidates would fill the disk and the memory
             gc.collect()
             for beaten in self.trials[1:]:
@@ -147,6 +150,11 @@ class Search:
                     shutil.rmtree(beaten.model.parent, ignore_errors=True)
         self._last_seconds = time.monotonic() - start
         return trial
+
+    def _measure(self, model: Path) -> tuple[float, Fidelity]:
+        run = self._open(model, self.config)
+        fidelity = fidelity_of(run, self.samples, self.tolerance, self.rollout)
+        return self._time(run, model), fidelity
 
     def _open(self, model: Path, config: Mapping[str, str]) -> Run:
         threads = self.calibrated.threads
@@ -156,11 +164,11 @@ class Search:
         if self._pacer:
             pace, own = race([self._pacer[0], run], self.typical)
             return self._pacer[1] * own / pace
-        stock = self._open(model, {})
+        stock = self._open(model, _STOCK_CONFIG)
         lean_time, stock_time = race([run, stock], self.typical)
-        self.config, self._pacer = (
-            ({}, (stock, stock_time)) if stock_time * TIE < lean_time else (self.config, (run, lean_time))
-        )
+        self._pacer = run, lean_time
+        if stock_time * TIE < lean_time:
+            self.config, self._pacer = _STOCK_CONFIG, (stock, stock_time)
         return self._pacer[1]
 
 
@@ -171,12 +179,12 @@ def _quickest(trials: Sequence[Trial]) -> Trial:
         return trial.milliseconds * (TIE if "dynamic" in trial.plan.modes.values() else 1)
 
     tied = [trial for trial in trials if time_of(trial) <= min(map(time_of, trials)) * TIE]
-    return min(tied, key=lambda trial: trial.fidelity.parity.rel_l2_mean if trial.fidelity else float("inf"))
+    return min(tied, key=lambda trial: trial.fidelity.parity.rel_l2_mean if trial.fidelity else math.inf)
 
 
 def _report(trial: Trial) -> None:
     if trial.fidelity is None:
-        log.info("  %s: its outputs are not finite", trial.name)
+        log.info("  %s: %s", trial.name, trial.failure)
         return
     parity = trial.fidelity.parity
     verdict = "meets the bar" if trial.strain <= 1 else "too near the bar" if trial.fidelity.strain <= 1 else "fails"

@@ -47,7 +47,7 @@ def measure_harm(
             spent = time.monotonic() - start
             if len(expected) >= 2 and spent > min(_PROBE_SECONDS, seconds / len(sites)) / 2:
                 break
-        harm = {}
+        harm: dict[Site, float] = {}
         for group in _groups(sites, size=math.ceil(len(sites) * spent / max(seconds, 1e-3))):
             errors = row_errors(expected, [outputs(sample, group) for sample in samples[: len(expected)]])
             harm |= dict.fromkeys(group, float(np.mean([row.rel_l2**2 for row in errors])) / len(group))

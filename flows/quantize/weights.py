@@ -109,12 +109,14 @@ def quantize_dense(
     return IntegerLayer(values, steps, (layer.offsets() + correction).astype(np.float32))
 
 
-def quantize_conv(layer: Layer, mean: Array | None) -> IntegerLayer:
+def quantize_conv(layer: Layer, mean: Array | None, reach: float) -> IntegerLayer:
     weights = layer.matrix()
     depthwise = layer.weight.shape[1] == 1 and layer.node.attributes.get_int("group", 1) == layer.width > 1
     steps = rounding.column_steps(weights, paired=not depthwise)  # that kernel multiplies in 16 bits throughout
-    values = rounding.round_nearest(weights / steps, paired=not depthwise)
     bias = layer.offsets()
+    # The bias is stored in 32 bits at the product of both scales. A dead channel's tiny weights must leave it room.
+    steps = rounding.nonzero(np.maximum(steps * weights.any(axis=0), np.abs(bias) / max(reach, 1e-20) / 2**16))
+    values = rounding.round_nearest(weights / steps, paired=not depthwise)
     if mean is not None:
         groups, channels = layer.node.attributes.get_int("group", 1), layer.weight.shape.numpy()[1]
         lost = (weights - values * steps).reshape(-1, channels, groups, layer.width // groups).sum(axis=0)

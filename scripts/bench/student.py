@@ -29,7 +29,7 @@ def main() -> None:
     arguments = parser.parse_args()
     model, module = (
         registry.load(arguments.uri, device="cpu"),
-        load_student(read_checkpoint(arguments.checkpoint)).eval(),
+        load_student(read_checkpoint(arguments.checkpoint))[0].eval(),
     )
     torch.set_num_threads(model.threads)
 
@@ -54,7 +54,7 @@ def main() -> None:
             times.append(time.perf_counter() - began)
     print(f"T={arguments.frames}, {model.threads} threads; medians of {arguments.rounds} rounds (lowest to highest)")
     print(f"eager torch: {spread(seconds[0], 3)} s a step\n{model.variant}: {spread(seconds[1], 3)} s a step")
-    print(f"ratio: {spread(np.divide(*seconds).tolist(), 2)}")
+    print(f"ratio: {spread(np.divide(seconds[0], seconds[1]).tolist(), 2)}")
     step, rollout = (compare([want], [got]).rel_l2_worst for want, got in (steps, ends))
     print(f"relative L2 on fresh noise: {step:.4f} for one step, {rollout:.4f} for the rollout")
 

@@ -142,3 +142,15 @@ def test_angles_and_norms_leave_nothing_to_quantize(tmp_path):
 def test_flags(arguments, status, said):
     result = CliRunner().invoke(click.command("export")(quantize_options(lambda quantize: print(quantize))), arguments)
     assert result.exit_code == status and said in result.output
+
+
+def test_dead_channels_keep_their_bias_and_a_linear_layer_may_follow_a_convolution(tmp_path):
+    def make():
+        network = nn.Sequential(nn.Conv1d(4, 8, 3), nn.Conv1d(8, 8, 1), nn.Linear(8, 8))
+        network[0].weight.data[:4] *= torch.tensor([0, 1e-9, 1e-9, 1e-20])[:, None, None]
+        return network
+
+    model = exported(tmp_path / "onnx", seeded(make), lambda seed: {"input": normal(8, 4, 10, seed=seed)})
+    built = build(model, tmp_path, recipe="smoothquant")
+    assert built.settings["integer_convolutions"] == 1
+    assert held_out_parity(built, model[1]).rel_l2_worst < 0.03
