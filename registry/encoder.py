@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from registry.batching import embed
+from registry.batching import GPU_TOKEN_BUDGET, TOKEN_BUDGET, embed
 from registry.errors import InputError
 from registry.manifest import Signature, Text
 from registry.tensors import Array, Feeds, Outputs, Run
@@ -49,22 +49,33 @@ class Encoder:
             [texts] if isinstance(texts, str) else _strings(texts),
             choose_prompt(tokenizer.text, prompt_name, prompt),
             threads=model.threads,
+            solo=model._solo,
+            budget=TOKEN_BUDGET if model.device_type == "cpu" else GPU_TOKEN_BUDGET,
         )
         return vectors[0] if isinstance(texts, str) else vectors
 
 
 def encode_texts(
-    run: Run, signature: Signature, tokenizer: Tokenizer, texts: Sequence[str], prompt: str, *, threads: int
+    run: Run,
+    signature: Signature,
+    tokenizer: Tokenizer,
+    texts: Sequence[str],
+    prompt: str,
+    *,
+    threads: int,
+    solo: Run | None = None,
+    budget: int = TOKEN_BUDGET,
 ) -> Array:
     if not texts:
         return np.empty((0, int(signature.outputs[0].shape[-1])), np.float32)
     if prompt and tokenizer.excludes_prompt:
-        run = _marking_prompt(run, tokenizer.prompt_length(prompt))
+        length = tokenizer.prompt_length(prompt)
+        run, solo = _marking_prompt(run, length), _marking_prompt(solo, length) if solo else None
     parts = []
     for start in range(0, len(texts), _TEXTS_AT_ONCE):
         chunk = texts[start : start + _TEXTS_AT_ONCE]
         rows = tokenizer.encode([prompt + text for text in chunk] if prompt else chunk, parallel=threads > 1)
-        parts.append(embed(run, signature, tokenizer.text, rows, threads=threads))
+        parts.append(embed(run, signature, tokenizer.text, rows, threads=threads, solo=solo, budget=budget))
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
 import pickle
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +26,7 @@ from registry.tensors import Feeds, Outputs, Run
 if TYPE_CHECKING:
     from registry.tokenizer import Tokenizer
 
+_MOST_HELD_TWICE = 512 * 2**20  # bytes of weights
 _models: weakref.WeakSet[Model] = weakref.WeakSet()
 
 
@@ -38,6 +41,8 @@ class Model:
         # Other tools reuse one axis name for sizes that differ.
         self._check = InputChecker(bundle.manifest.signature, bundle.label, shared_axes=not bundle.foreign)
         self._tokenizer: Tokenizer | None = None
+        self._twin: Session | None = None
+        self._twin_tried = False
         self.name: str = bundle.name
         self.version: int = bundle.version
         self.registered: Version = bundle.registered
@@ -121,6 +126,24 @@ class Model:
             with native_work:
                 session = self._opened = self._opened or open_replayed(self._bundle, self._choice, self._settings)
         return session
+
+    @property
+    def _solo(self) -> Run | None:
+        """`run` on the calling thread alone, for callers that keep every thread busy themselves. Opens on first use."""
+        if self.provider != CPU or self.manifest.variants[self.variant].size > _MOST_HELD_TWICE:
+            return None
+        return self._run_solo
+
+    def _run_solo(self, feeds: Feeds) -> Outputs:
+        self._check(feeds)
+        if not self._twin_tried:
+            # Its batches are small, so its arena stays small; shrinking that would stall the other threads.
+            settings = replace(self._settings, threads=1, shrink_arena=False)
+            with native_work:
+                with contextlib.suppress(RegistryError, OSError):  # the files may have gone since the load
+                    self._twin = self._twin or open_replayed(self._bundle, self._choice, settings)
+                self._twin_tried = True
+        return self._explaining((self._twin or self._session).run, feeds)
 
     def _explaining(self, run: Run, feeds: Feeds) -> Outputs:
         try:

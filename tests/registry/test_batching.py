@@ -1,3 +1,4 @@
+import shutil
 import threading
 
 import numpy as np
@@ -5,8 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import registry
 from registry.batching import embed, pad, plan_batches
 from registry.manifest import Axis, Signature, TensorSpec, Text
+from tests.support.bundles import WORDS, write_bundle
 
 SIGNATURE = Signature(
     inputs=tuple(
@@ -74,3 +77,16 @@ def test_an_error_on_a_worker_reaches_the_caller_and_the_next_call_still_spreads
     for _ in range(2):
         with pytest.raises(MemoryError):
             embed(sum_and_count, SIGNATURE, TEXT, [[1, 2]] * 100, threads=2, solo=broken)
+
+
+@pytest.mark.parametrize("files_gone", [False, True])
+def test_a_bulk_request_gives_the_vectors_of_single_ones(tmp_path, files_gone):
+    write_bundle(tmp_path, encoder=True)
+    model = registry.load(str(tmp_path), variant="onnx", threads=2)
+    encoder, texts = registry.Encoder(model), [" ".join(WORDS[2 : 3 + count]) for count in range(8)]
+    singles = [encoder.encode(text) for text in texts]
+    assert model._twin is None
+    if files_gone:
+        shutil.rmtree(tmp_path)
+    np.testing.assert_allclose(encoder.encode(texts * 200), singles * 200, atol=1e-6)
+    assert model._twin is None if files_gone else model._twin.threads == 1
