@@ -9,7 +9,7 @@ dependencies:
   - pip
   - pip:
       - boto3>=1.35
-      - charset-normalizer>=3.4
+      - chardet>=7.7,<8
       - click>=8.2
       - filelock>=3.16
       - fugashi>=1.3

@@ -7,7 +7,6 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from flows.engine.build import engine_profile
 from flows.evaluate import evaluate_checkpoint, preference_of
 from flows.job import Job
 from flows.prepare import describe_source, prepare, untouched_random_state
@@ -18,7 +17,6 @@ from flows.reuse import KEY_TAG, find_version, work_key
 from flows.rollout import with_visited_states
 from flows.settings import Settings, check_tolerances, settings_from
 from flows.tracking import export_run
-from flows.variants import make_variant, plan_variants
 from registry.bundle import open_bundle
 from registry.errors import GateError
 from registry.files import describe_file
@@ -53,7 +51,6 @@ def run(recipe: Recipe, name: str, settings: Settings) -> Exported:
     with untouched_random_state():
         job = prepare(recipe)
         check_tolerances(recipe.tolerances)
-        engine_profile(job.signature, settings.engine)  # a mistyped axis is refused now, not after the long steps
         store, key = Store(), work_key(recipe, job, settings)
         if settings.reuse and (version := find_version(store, name, key)):
             manifest = open_bundle(f"models:/{name}/{version}", store=store).manifest
@@ -72,8 +69,10 @@ def run(recipe: Recipe, name: str, settings: Settings) -> Exported:
 
 
 def build_bundle(root: Path, recipe: Recipe, job: Job, settings: Settings) -> Manifest:
+    from flows.variants import make_variant, plan_variants  # slow to import, and reused work does without
+
     extras = recipe._extras
-    names, skipped = plan_variants(settings)
+    names, skipped = plan_variants(job, settings)
     notes = (*extras.notes, *job.notes, *skipped)
     for note in notes:
         log.info("Note: %s", note)

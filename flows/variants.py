@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from flows.engine.build import build_engine, missing_runtime
+from flows.engine.build import build_engine, engine_profile, missing_runtime
 from flows.evaluate import Yardstick
 from flows.exporter.onnx import export_onnx
 from flows.half import build_fp16
@@ -22,8 +22,9 @@ from registry.manifest import Tolerance, Variant
 from registry.trials import judged
 
 
-def plan_variants(settings: Settings) -> tuple[list[str], list[str]]:
+def plan_variants(job: Job, settings: Settings) -> tuple[list[str], list[str]]:
     """The variants to build, parents first, and a note for what cannot be built here."""
+    engine_profile(job.signature, settings.engine)  # a mistyped axis is refused now, not after the long steps
     asked = settings.variants
     if any(map(_is_engine, asked)) and (why := missing_runtime(settings.engine)):
         return with_parents([name for name in asked if not _is_engine(name)]), [f"There is no engine: {why}"]
