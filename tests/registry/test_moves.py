@@ -5,7 +5,7 @@ import registry
 from registry import moves
 from registry.errors import NotFoundError
 from registry.store import Store
-from tests.support.publishing import move_in_ui, publish_copies, shorten_turns
+from tests.support.publishing import add_versions, move_in_ui, shorten_turns
 
 pytestmark = pytest.mark.usefixtures("store")
 
@@ -17,7 +17,7 @@ def short_turns(monkeypatch):
 
 @pytest.fixture
 def client(store, tmp_path):
-    publish_copies(tmp_path / "b", "m", 3)
+    add_versions(tmp_path / "b", "m", 3)
     return Store().client
 
 

@@ -4,8 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from flows.cli import main
-from tests.support.bundles import register
-from tests.support.publishing import AWKWARD, AWKWARD_NAME, move_in_ui
+from tests.support.publishing import AWKWARD, AWKWARD_NAME, add_version, move_in_ui
 
 
 def ortship(*arguments):
@@ -13,7 +12,7 @@ def ortship(*arguments):
 
 
 def test_the_story_from_promotion_to_rollback(store, tmp_path):
-    register(tmp_path / "1", "m"), register(tmp_path / "2", "m", input_name="z")
+    add_version(tmp_path / "1", "m"), add_version(tmp_path / "2", "m", input_name="z")
     assert "No version of m has been promoted" in ortship("history", "m").stdout
     assert "would load version 1" in ortship("promote", "m", "1", "--stage", "PRODUCTION", "--dry-run").stdout
     assert "models:/m/Production now loads version 1." in ortship("promote", "m", "1", "--stage", "production").stdout
@@ -34,7 +33,7 @@ def test_the_story_from_promotion_to_rollback(store, tmp_path):
 
 
 def test_names_and_reasons_stay_text_on_the_terminal(store, tmp_path):
-    register(tmp_path / "1", AWKWARD_NAME)
+    add_version(tmp_path / "1", AWKWARD_NAME)
     reason = "[red]markup[/red] " + AWKWARD
     assert AWKWARD_NAME in ortship("promote", AWKWARD_NAME, "1", "--alias", "a", "--reason", reason).stdout
     shown = CliRunner().invoke(main, ["history", AWKWARD_NAME], color=True).stdout

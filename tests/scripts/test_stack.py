@@ -18,7 +18,6 @@ from registry.store import Store
 from scripts import stack as team
 from tests.support.bundles import register
 from tests.support.needs import require
-from tests.support.publishing import publish_copies
 
 pytestmark = pytest.mark.slow
 
@@ -93,7 +92,7 @@ def test_export_promote_load_and_roll_back(route, name, tmp_path):
 
 @pytest.mark.parametrize("route", ["proxied"], indirect=True)
 def test_promotions_at_once_leave_one_holder_and_an_unbroken_history(route, name, tmp_path):
-    versions = publish_copies(tmp_path / "b", name, 3)
+    versions = [register(tmp_path / str(number), name) for number in range(3)]
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda version: registry.promote(name, version, stage="Production"), versions))
     moves = registry.history(name)

@@ -1,4 +1,4 @@
-"""Versions that go through the real `publish`, with a fault or awkward text in them."""
+"""Registered versions with a fault or awkward text in them."""
 
 from pathlib import Path
 
@@ -9,8 +9,9 @@ from onnx import helper, numpy_helper
 from flows.publish import publish
 from flows.tracking import export_run
 from registry import comparison
-from registry.files import describe_folder
+from registry.files import describe_folder, sha256_of
 from registry.manifest import MANIFEST_NAME, Candidate, Source, WorstSample, parse_manifest
+from registry.reference import MANIFEST_TAG
 from registry.store import Store
 from tests.support.bundles import WIDTH, write_bundle
 
@@ -26,13 +27,26 @@ def shorten_turns(monkeypatch):
     monkeypatch.setattr(comparison, "_TURN_SECONDS", 0.0005)
 
 
-def publish_version(folder, name, *changes, **bundle):
-    """Like `register`, after each of `changes` has turned `(folder, manifest)` into another manifest."""
+def write_changed(folder, *changes, **bundle):
+    """Write a bundle, after each of `changes` has turned `(folder, manifest)` into another manifest."""
     manifest = write_bundle(folder, **bundle)
     for change in changes:
         manifest = change(folder, manifest)
     (folder / MANIFEST_NAME).write_bytes(manifest.to_bytes())
-    return publish_folder(folder, name)
+    return folder
+
+
+def publish_version(folder, name, *changes, **bundle):
+    return publish_folder(write_changed(folder, *changes, **bundle), name)
+
+
+def add_version(folder, name, *changes, **bundle):
+    """Register a bundle where it lies, with no run and no report: much quicker, but for a SQLite store only."""
+    pin = {MANIFEST_TAG: sha256_of(write_changed(folder, *changes, **bundle) / MANIFEST_NAME)}
+    client = Store().client
+    if not client.search_registered_models():
+        client.create_registered_model(name)
+    return int(client.create_model_version(name, str(folder), tags=pin, description="PASSED").version)
 
 
 def publish_folder(folder, name):
@@ -41,12 +55,8 @@ def publish_folder(folder, name):
         return publish(store, run_id, folder, name)
 
 
-def publish_copies(folder, name, count):
-    """`count` versions of a new model, which share their stored files."""
-    publish_version(folder, name)
-    for _ in range(count - 1):
-        Store().client.copy_model_version(f"models:/{name}/1", name)
-    return range(1, count + 1)
+def add_versions(folder, name, count):
+    return [add_version(folder / str(number), name) for number in range(count)]
 
 
 def stored_file(name, version, path):
