@@ -134,8 +134,8 @@ class Live:
         with self._checking:
             if self._status.state != "stopped" and not self._subscription.offline:
                 status = self._check()
-                if self._freed.is_set():
-                    self._freed.clear()
+                if self._trims_due:
+                    self._trims_due.pop()
                     _return_free_memory()
                 self._report(status)
             return self._status
@@ -161,7 +161,7 @@ class Live:
 
     def _reset_threading(self) -> None:
         self._checking, self._changing, self._stop = threading.RLock(), threading.RLock(), threading.Event()
-        self._freed = threading.Event()
+        self._trims_due: list[None] = []
         self._thread: threading.Thread | None = None
 
     def _start(self) -> None:
@@ -223,8 +223,8 @@ class Live:
             if self._status.state == "stopped":
                 return
             retired, self._model = self._model, model
-        # Freed here, outside the lock, or by the last request that still runs on it.
-        weakref.finalize(retired, self._freed.set).atexit = False
+        # Freed here, outside the lock, or by its last request. That may overlap one check, so the next trims too.
+        weakref.finalize(retired, self._trims_due.extend, [None, None]).atexit = False
         del retired
         remember(bundle, reference)
 

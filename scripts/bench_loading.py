@@ -86,7 +86,10 @@ with registry.watch(sys.argv[1], variant=sys.argv[2], interval=0.1, on_change=ch
     for swap in range(1, 21):
         client.set_registered_model_alias("bench", "champion", 1 + swap % 2)
         assert changes.get(timeout=120).version == 1 + swap % 2 and all(thread.is_alive() for thread in threads)
-        time.sleep(0.3)
+        answered = len(waits)
+        while len(waits) < answered + 20:  # until the old session's last request has ended
+            time.sleep(0.05)
+        live.refresh(), live.refresh()
         resident.append(int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6)
     done.set()
     [thread.join() for thread in threads]
