@@ -101,7 +101,8 @@ def convert(graph: ir.Graph, kept: Mapping[ir.Node, str]) -> int:
         follows = node.op_type in _FOLLOWERS and not computed_in_half.isdisjoint(node.inputs)
         typed = all(value.dtype is not None for value in (*node.inputs, *node.outputs) if value is not None)
         starts = (node.op_type in _PRODUCTS or _is_lookup(node)) and _is_float(node.outputs[0])
-        if node in kept or node.domain or not typed or not (follows or starts):
+        wanted = (node not in kept and (follows or starts)) or _guards_softmax(node)
+        if node.domain or not typed or not wanted:
             continue
         count += 1
         for index, value in enumerate(node.inputs):
@@ -157,6 +158,17 @@ def _is_matrix(value: ir.Value | None) -> bool:
 
 def _is_lookup(node: ir.Node) -> bool:
     return node.op_type == "Gather" and _is_matrix(node.inputs[0])
+
+
+def _guards_softmax(node: ir.Node) -> bool:
+    """`where(isnan(p), 0, p)`, which torch adds for rows that are all masked.
+
+    Probabilities fit fp16, and TensorRT-RTX fails to fuse attention where this stands between the softmax and its cast.
+    """
+    sources = [
+        producer.op_type if value is not None and (producer := value.producer()) else None for value in node.inputs
+    ]
+    return node.op_type == "Where" and sources == ["IsNaN", None, "Softmax"]
 
 
 def _squares_or_divides(node: ir.Node) -> bool:

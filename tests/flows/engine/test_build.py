@@ -8,9 +8,10 @@ import pytest
 
 from flows.engine.build import build_engine, choose_runtime
 from flows.engine.options import EngineOptions
+from flows.half import write_fp16
 from registry.errors import RegistryError
 from registry.manifest import Axis, Signature, TensorSpec
-from registry.onnx_scan import side_files
+from registry.onnx_scan import read_signature, side_files
 from tests.support.devices import A10, H100, save_graph
 from tests.support.needs import require
 
@@ -69,6 +70,24 @@ def test_an_engine_from_a_model_with_a_side_file_records_its_needs(build, tmp_pa
     assert "[V]" in log
     assert str(tmp_path) not in log
     assert cache.read_bytes() != b"damaged"
+
+
+def test_fp16_attention_with_torchs_guard_for_fully_masked_rows(build, tmp_path):
+    shape = ("batch", 2, 16, 64)
+    nodes = [("Transpose", "x", "keys", {"perm": [0, 1, 3, 2]}), ("MatMul", "x keys", "scores")]
+    nodes += [("Equal", "mask zero", "masked"), ("Where", "masked never zero", "bias"), ("Add", "scores bias", "sum")]
+    nodes += [
+        ("Softmax", "sum", "p"),
+        ("IsNaN", "p", "nan"),
+        ("Where", "nan zero p", "safe"),
+        ("MatMul", "safe x", "y"),
+    ]
+    inputs = {"x": shape, "mask": ("batch", 1, 16, 16)}
+    source = save_graph(tmp_path / "m.onnx", nodes, inputs, {"y": shape}, {"zero": 0, "never": -np.inf})
+    feeds = {"x": np.ones((1, *shape[1:]), np.float32), "mask": np.tri(16, k=-1, dtype=np.float32)[None, None]}
+    half = write_fp16(source, tmp_path / "fp16", [[feeds]], threads=1).model
+    signature = read_signature(tmp_path, "m.onnx").replace(axes=SIGNATURE.axes)
+    assert build_engine(half, tmp_path / "engine", signature, EngineOptions(runtime="tensorrt-rtx")).reason == ""
 
 
 def test_a_parse_error_carries_tensorrts_own_message(build):
