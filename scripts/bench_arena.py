@@ -18,18 +18,21 @@ from registry.measure import nearest_typical
 from registry.tensors import Feeds
 
 SECONDS = 10
+WARM_UP = 12  # until the default has seen enough of one size to call it steady
 Policy = Callable[[Feeds], object]
 
 
 def median_ms(policies: Mapping[str, Policy], feeds: Feeds) -> dict[str, float]:
-    """Interleaved in a random order, so that a noisy neighbour slows all of them alike."""
+    """CPU time, page faults included, interleaved in a random order so that a noisy neighbour slows all alike."""
+    for run in [*policies.values()] * WARM_UP:
+        run(feeds)
     times: dict[str, list[float]] = {name: [] for name in policies}
     deadline = time.perf_counter() + SECONDS
     while time.perf_counter() < deadline:
         for name in random.sample(list(policies), len(policies)):
-            start = time.perf_counter()
+            start = time.thread_time()
             policies[name](feeds)
-            times[name].append(time.perf_counter() - start)
+            times[name].append(time.thread_time() - start)
     return {name: 1000 * statistics.median(values) for name, values in times.items()}
 
 
@@ -56,11 +59,13 @@ def main(uri: str) -> None:
     }
     by_size = sorted(samples, key=lambda sample: sample.size)
     print(f"{bundle.label}, {default.variant}, one thread")
-    for feeds in (by_size[0].inputs, nearest_typical(manifest.signature, samples)):
+    for feeds in (by_size[0].inputs, nearest_typical(manifest.signature, samples), by_size[-1].inputs):
         times = median_ms(policies, feeds)
         cells = (f"{name} {ms:.3g} ms ({ms / times['never'] - 1:+.1%})" for name, ms in times.items())
         print(f"{shape_label(manifest.signature, feeds)}: {', '.join(cells)}")
     batched = {spec.name for spec in manifest.signature.inputs if spec.shape and isinstance(spec.shape[0], str)}
+    for run in policies.values():
+        run(by_size[0].inputs)
     largest = {name: array.repeat(4, 0) if name in batched else array for name, array in by_size[-1].inputs.items()}
     held = (f"{name} {growth_mb(run, largest):.0f} MB" for name, run in policies.items())
     print(f"held after {shape_label(manifest.signature, largest)}: {', '.join(held)}")

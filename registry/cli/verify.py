@@ -73,4 +73,4 @@ def _lines(manifest: Manifest, found: Verification) -> list[str | Table]:
             rows.append([name, device, evidence.status, *(cells.get(key, "") for key in figures), hardware])
             remarks += [f"{name} on {device}: {reason}" for reason in evidence.reasons]
         remarks += [f"{name}, not measured: {reason}" for reason in trial.skipped]
-    return [table(["variant", "on", "status", *figures.values(), "hardware"], rows), *map(one_line, remarks)]
+    return [table(["variant", "on", "status", *figures.values(), "host"], rows), *map(one_line, remarks)]
