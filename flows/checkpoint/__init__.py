@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 
 from flows.checkpoint.entries import State, prefer, step_in, take_weights, without_wrappers
-from flows.checkpoint.formats import IncompleteError, files_of, read_file, read_json
+from flows.checkpoint.formats import IncompleteError, check_checksums, files_of, read_file, read_json
 from flows.checkpoint.search import find_one
 from flows.job import Job
 from registry.errors import InputError
@@ -37,6 +37,8 @@ def read_checkpoint(path: Path | str, *, weights: str | None = None, trust: bool
     before = _stamps(files)
     saved = read_file(path, trust=trust)
     entry, state = take_weights(saved, weights, path.name)
+    for file in files:
+        check_checksums(file)
     digests = [sha256_of(file) for file in files]
     if _stamps(files) != before:
         raise IncompleteError(f"{path.name} changed while it was read. Try again once it has been written.")
@@ -81,6 +83,8 @@ def load_into(module: torch.nn.Module, checkpoint: Checkpoint) -> Checkpoint:
         for key, tensor in checkpoint.state.items()
         if key in names or key not in unsaved | _BOOKKEEPING
     }
+    if unusable := [key for key, tensor in state.items() if tensor.is_meta or tensor.is_quantized or tensor.is_sparse]:
+        raise InputError(f"{what}: {unusable[0]} is quantized, sparse or without values. Save plain, whole weights.")
     _fill_tied(state, own, what)
     misshapen = [key for key in state if key in own and not _fits(state[key], own[key])]
     if broken := [key for key in state if key in own and _has_diverged(state[key], own[key])]:
@@ -154,7 +158,7 @@ def _has_diverged(stored: torch.Tensor, own: torch.Tensor) -> bool:
     if not stored.is_floating_point() or stored.float().sum().isfinite():
         return False
     is_weight = isinstance(own, torch.nn.Parameter)  # a buffer may be an attention mask, which holds infinity
-    return bool(stored.isnan().any() or (is_weight and stored.isinf().any()))
+    return bool(stored.isnan().any() or (is_weight and stored.float().isinf().any()))
 
 
 def _fits(stored: torch.Tensor, own: torch.Tensor) -> bool:

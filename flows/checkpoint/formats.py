@@ -67,6 +67,28 @@ def files_of(path: Path) -> list[Path]:
     return shards
 
 
+def check_checksums(path: Path) -> None:
+    """torch.save writes a CRC for each tensor, and torch.load never looks at it."""
+    with path.open("rb") as stream:
+        if stream.read(len(_ZIP)) != _ZIP:
+            return
+        with zipfile.ZipFile(stream) as archive:
+            entries = sorted(archive.infolist(), key=lambda entry: not entry.filename.endswith("data.pkl"))
+            damaged = next((entry for entry in entries if not _is_intact(archive, entry)), None)
+    if damaged and not damaged.filename.endswith("data.pkl"):  # that one loaded, so its writer keeps no checksums
+        raise _truncated(path, f"{damaged.filename} fails its checksum")
+
+
+def _is_intact(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> bool:
+    try:
+        with archive.open(entry) as content:
+            while content.read(2**24):
+                pass
+    except (zipfile.BadZipFile, EOFError):
+        return False
+    return True
+
+
 def read_json(path: Path) -> dict[str, Any] | None:
     try:
         document = json.loads(path.read_bytes()) if path.stat().st_size < _MAX_JSON_BYTES else None

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file, save_model
 from torch import nn
+from torch.utils.serialization import config as serialization_config
 
 from flows import Recipe
 from flows.checkpoint import load_into, narrow, read_checkpoint, save_weights
@@ -188,6 +189,7 @@ def test_whole_modules_need_trust(tmp_path):
         (dict(RIGHT) | {"2.bias": torch.tensor([0, torch.inf]).half()}, "2.bias holds NaN or infinity"),
         (dict(RIGHT) | {"1.running_var": torch.full([6], torch.nan)}, "running_var holds NaN"),
         ({"ema": None, "optimizer": OPTIMIZER, "step": 3}, "holds no named weights"),
+        (dict(RIGHT) | {"2.bias": torch.ones(2, device="meta")}, "2.bias is quantized, sparse or without values"),
         (torch.ones(3), "holds no named weights"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -228,6 +230,16 @@ def test_a_file_cut_anywhere_is_incomplete(whole_files, which, kept):
     cut.write_bytes(data[: int(len(data) * kept)])
     with pytest.raises(IncompleteError):
         read_checkpoint(cut)
+
+
+def test_a_flipped_bit_in_a_weight_is_found_where_the_file_has_checksums(tmp_path):
+    data = bytearray(saved(tmp_path, RIGHT).read_bytes())
+    data[data.index(RIGHT["2.weight"].numpy().tobytes())] ^= 1
+    (tmp_path / "flipped.pt").write_bytes(data)
+    with pytest.raises(InputError, match="fails its checksum"):
+        read_checkpoint(tmp_path / "flipped.pt")
+    with serialization_config.patch({"save.compute_crc32": False}):
+        taken(saved(tmp_path, RIGHT))
 
 
 def test_a_few_keys_find_the_model_before_it_can_be_built(tmp_path):

@@ -1,5 +1,6 @@
 import boto3
 import pytest
+from mlflow import MlflowClient
 from moto import mock_aws
 
 from flows.checkpoint.remote import downloaded
@@ -39,3 +40,12 @@ def test_only_the_checkpoints_asked_for_are_downloaded(store, bucket, key, fetch
 def test_what_is_not_there_is_named(store, bucket, uri):
     with pytest.raises(RegistryError, match=uri), downloaded(uri):
         pass
+
+
+def test_a_runs_artifacts_come_through_a_server(server):
+    client = MlflowClient()
+    run = client.create_run("0").info.run_id
+    for name in ("saved/1.pt", "saved/2.pt", "notes.txt"):
+        client.log_text(run, name, name)
+    with downloaded(f"runs:/{run}/saved") as folder, downloaded(f"runs:/{run}/saved/2.pt") as file:
+        assert (sorted(path.name for path in folder.iterdir()), file.read_text()) == (["1.pt", "2.pt"], "saved/2.pt")

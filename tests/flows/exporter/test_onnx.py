@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from flows import onnx_files
 from registry.errors import ExportError, InputError
 from registry.session import open_session
 from tests.support.modules import Around, Tagger, assert_matches, exported, sentences, sequences
@@ -101,6 +102,24 @@ def test_a_shipped_graph_is_one_folded_file_with_no_local_path(tmp_path, exporte
     products = [node for node in graph.node if node.op_type in ("MatMul", "Gemm")]
     assert products and all(node.input[1] in weights for node in products)
     assert [dim.dim_param for dim in graph.input[0].type.tensor_type.shape.dim] == ["batch", "length"]
+
+
+def test_large_weights_are_shipped_in_one_side_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(onnx_files, "SIDE_FILE_BYTES", 1000)
+    module = Tagger()
+    built = exported(tmp_path, module, sentences(6, 9))
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["model.onnx", "model.onnx.data"]
+    assert_matches(built, module, sentences(17)[0])
+
+
+def test_a_bf16_transformers_model_exports_its_model_output(tmp_path):
+    from transformers import BertConfig, BertForMaskedLM
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    module = BertForMaskedLM(BertConfig(vocab_size=50, **sizes)).bfloat16()
+    *samples, unseen = [{"input_ids": one["ids"], "attention_mask": one["mask"]} for one in sentences(6, 9, 31)]
+    outputs = open_session(exported(tmp_path, module, samples).model).run({k: v.numpy() for k, v in unseen.items()})
+    np.testing.assert_allclose(outputs["logits"], module.float().eval()(**unseen).logits.detach(), atol=1e-5)
 
 
 def test_unused_boolean_and_returned_inputs_keep_their_place(tmp_path):
