@@ -44,7 +44,7 @@ class Encoder:
         tokenizer = model.tokenizer
         vectors = encode_texts(
             model.run,
-            model.manifest.signature,
+            _servable(model),
             tokenizer,
             [texts] if isinstance(texts, str) else _strings(texts),
             choose_prompt(tokenizer.text, prompt_name, prompt),
@@ -53,6 +53,12 @@ class Encoder:
             budget=TOKEN_BUDGET if model.device_type == "cpu" else GPU_TOKEN_BUDGET,
         )
         return vectors[0] if isinstance(texts, str) else vectors
+
+
+def _servable(model: Model) -> Signature:
+    """An engine's profile may allow smaller batches than the signature does."""
+    signature, needs = model.manifest.signature, model.manifest.variants[model.variant].needs
+    return signature.replace(axes=signature.axes | needs.profile) if needs else signature
 
 
 def encode_texts(

@@ -10,7 +10,7 @@ from onnxscript import version_converter
 from flows.quantize.activations import fuse_activations
 from flows.quantize.attention import ATTENTION_OPSET, fuse_attention
 from flows.quantize.graph import running
-from flows.quantize.judge import TIMING_CONFIG, race
+from flows.quantize.judge import TIMING_CONFIG, time_beside
 from flows.quantize.sites import find_sites
 from registry.errors import ExportError
 from registry.golden import Sample
@@ -51,7 +51,7 @@ def fuse(
             if not attentions and not activations:
                 return newer, {}
             with running(newer, threads, config) as plain:
-                fused_time, plain_time = race([run, plain], typical)
+                plain_time, fused_time = time_beside(plain, run, typical)
     except Exception as error:  # ONNX Runtime's errors share no narrower base, and the plain graph still serves
         log.info("  the graph stays unfused: %s", str(error)[:200])
         return model, {}

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from flows import onnx_files
 from flows.quantize.calibrated import Calibrated, Plan
-from flows.quantize.judge import TIE, TIMING_CONFIG, Fidelity, fidelity_of, race
+from flows.quantize.judge import TIE, TIMING_CONFIG, Fidelity, fidelity_of, time_beside
 from flows.quantize.mixing import climb, upgrades
 from flows.quantize.options import SEARCH, QuantizeOptions
 from flows.quantize.recipes import allows_per_token, count_modes, named_plan, uniform_plan
@@ -162,10 +162,10 @@ class Search:
 
     def _time(self, run: Run, model: Path) -> float:
         if self._pacer:
-            pace, own = race([self._pacer[0], run], self.typical)
+            own, pace = time_beside(run, self._pacer[0], self.typical)
             return self._pacer[1] * own / pace
         stock = self._open(model, _STOCK_CONFIG)
-        lean_time, stock_time = race([run, stock], self.typical)
+        stock_time, lean_time = time_beside(stock, run, self.typical)
         self._pacer = run, lean_time
         if stock_time * TIE < lean_time:
             self.config, self._pacer = _STOCK_CONFIG, (stock, stock_time)
@@ -173,13 +173,13 @@ class Search:
 
 
 def _quickest(trials: Sequence[Trial]) -> Trial:
-    """Among those that tie for the shortest time, the most faithful. Depending on batch mates counts as slowness."""
+    """Among those that tie for the shortest time: one whose rows ignore their batch mates, then the most faithful."""
 
-    def time_of(trial: Trial) -> float:
-        return trial.milliseconds * (TIE if "dynamic" in trial.plan.modes.values() else 1)
+    def merit(trial: Trial) -> tuple[bool, float]:
+        return "dynamic" in trial.plan.modes.values(), trial.fidelity.parity.rel_l2_mean if trial.fidelity else math.inf
 
-    tied = [trial for trial in trials if time_of(trial) <= min(map(time_of, trials)) * TIE]
-    return min(tied, key=lambda trial: trial.fidelity.parity.rel_l2_mean if trial.fidelity else math.inf)
+    shortest = min(trial.milliseconds for trial in trials)
+    return min((trial for trial in trials if trial.milliseconds <= shortest * TIE), key=merit)
 
 
 def _report(trial: Trial) -> None:
