@@ -78,7 +78,7 @@ def _squared(field: str, value: float) -> float:
     return 1 - value if "cosine" in field else value**2
 
 
-def _race(runs: Sequence[Run], feeds: Feeds) -> list[float]:
+def race(runs: Sequence[Run], feeds: Feeds) -> list[float]:
     """The best time of each in milliseconds. They take turns, so that other load on the machine meets all alike."""
     best = [np.inf] * len(runs)
     started = time.perf_counter()
@@ -95,8 +95,8 @@ def _race(runs: Sequence[Run], feeds: Feeds) -> list[float]:
 
 def time_beside(run: Run, favourite: Run, feeds: Feeds) -> tuple[float, float]:
     """The times of `run` and of the one expected to win. An upset is timed twice more, and the middle result stands."""
-    results = [_race([run, favourite], feeds)]
+    results = [race([run, favourite], feeds)]
     if results[0][0] * TIE < results[0][1]:
-        results += [_race([run, favourite], feeds) for _ in range(2)]
+        results += [race([run, favourite], feeds) for _ in range(2)]
     own, other = sorted(results, key=lambda times: times[0] / times[1])[len(results) // 2]
     return own, other
