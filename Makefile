@@ -62,3 +62,7 @@ test-gpu:
 .PHONY: bench
 bench: $(INSTALLED)
 	@"$(BIN)/python" -m scripts.bench.peers $(BENCH)
+
+.PHONY: bench-loading
+bench-loading: $(INSTALLED)
+	@"$(BIN)/python" scripts/bench_loading.py $(BENCH)
