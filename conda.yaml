@@ -15,7 +15,6 @@ dependencies:
       - fugashi>=1.3
       - ipadic>=1.0
       - jinja2>=3.1
-      - matplotlib>=3.9
       - mlflow-skinny>=3.18,<4
       - mlflow>=3.18,<4
       - numpy>=1.26

@@ -24,7 +24,9 @@ _EXTRAS = {
     "onnxruntime": "cpu",
     "boto3": "s3",
     "botocore": "s3",
-    **dict.fromkeys(["torch", "transformers", "onnx", "onnx_ir", "onnxscript", "scipy", "matplotlib"], "export,cpu"),
+    **dict.fromkeys(
+        ["torch", "transformers", "onnx", "onnx_ir", "onnxscript", "scipy", "chardet", "jinja2"], "export,cpu"
+    ),
 }
 
 
