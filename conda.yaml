@@ -13,6 +13,7 @@ dependencies:
       - click>=8.2
       - filelock>=3.16
       - fugashi>=1.3
+      - huggingface-hub>=1
       - ipadic>=1.0
       - jinja2>=3.1
       - mlflow-skinny>=3.18,<4
@@ -23,10 +24,12 @@ dependencies:
       - onnxruntime>=1.30,<2
       - onnxscript>=0.7
       - platformdirs>=4
+      - protobuf>=5
       - pydantic>=2.9,<3
       - rich>=13.9
       - safetensors>=0.5
       - scipy>=1.13
+      - sentencepiece>=0.2
       - tensorrt-rtx>=1.7,<2; sys_platform != 'darwin'
       - tokenizers>=0.22,<0.24
       - torch==2.13.0

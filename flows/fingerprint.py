@@ -1,5 +1,6 @@
 """Describe a model so that an edit changes the description, while a new process or another machine does not."""
 
+import argparse
 import contextlib
 import dataclasses
 import enum
@@ -54,6 +55,8 @@ def describe_code(item: Any, visited: set[int] | None = None) -> Iterator[str]:
         yield describe([item.args, item.keywords])
         yield from describe_code(item.func, visited)
     elif isinstance(item, types.MethodType | staticmethod | classmethod):
+        if not isinstance(owner := getattr(item, "__self__", None), torch.nn.Module | type):
+            yield describe(getattr(owner, "__dict__", None))
         yield from describe_code(item.__func__, visited)
     elif isinstance(item, property):
         yield from describe_code(item.fget, visited)
@@ -103,6 +106,10 @@ def _parts_of(value: Any) -> Any:
         return value.start, value.stop, value.step
     if isinstance(value, types.CodeType):
         return value.co_code, value.co_consts, value.co_names
+    if isinstance(value, torch.utils.data.DataLoader):
+        return value.dataset, value.batch_size
+    if isinstance(value, torch.utils.data.Dataset | argparse.Namespace | types.SimpleNamespace):
+        return vars(value).items()
     if isinstance(value, BaseModel):
         return value.model_dump(exclude_unset=True).items()
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

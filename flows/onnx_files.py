@@ -52,3 +52,7 @@ def tensors(model: ir.Model) -> list[ir.TensorProtocol]:
     attributes = [attribute for node in model.graph.all_nodes() for attribute in node.attributes.values()]
     constants = [attribute.value for attribute in attributes if attribute.type == ir.AttributeType.TENSOR]
     return [tensor for tensor in (*initializers, *constants) if tensor is not None]
+
+
+def has_side_file(path: Path) -> bool:
+    return path.with_name(f"{path.name}.data").exists()

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsIndex
 
 from flows.evaluate import evaluate_checkpoint, preference_of
 from flows.job import Job
@@ -18,7 +18,7 @@ from flows.rollout import with_visited_states
 from flows.settings import Settings, check_tolerances, settings_from
 from flows.tracking import export_run
 from registry.bundle import open_bundle
-from registry.errors import GateError
+from registry.errors import BundleError, GateError, InputError
 from registry.files import describe_file
 from registry.golden import write_golden
 from registry.manifest import MANIFEST_NAME, File, Manifest
@@ -40,6 +40,8 @@ def export(recipe: Recipe, name: str, *, step: int | None = None, **options: Any
 
     Raises GateError, and registers nothing, where the fp32 ONNX does not match the module.
     """
+    if not isinstance(step, SupportsIndex | None):
+        raise InputError(f"step must be a whole number, not {step!r}.")
     if step is not None and isinstance(recipe, Recipe):
         source = describe_source(recipe).replace(step=int(step))
         recipe = replace(recipe, _extras=replace(recipe._extras, source=source))
@@ -53,8 +55,12 @@ def run(recipe: Recipe, name: str, settings: Settings) -> Exported:
         check_tolerances(recipe.tolerances)
         store, key = Store(), work_key(recipe, job, settings)
         if settings.reuse and (version := find_version(store, name, key)):
-            manifest = open_bundle(f"models:/{name}/{version}", store=store).manifest
-            return Exported(name, version, manifest, reused=True, report=recipe._extras.report)
+            try:
+                bundle = open_bundle(f"models:/{name}/{version}", store=store)
+                bundle.check_stored()
+                return Exported(name, version, bundle.manifest, reused=True, report=recipe._extras.report)
+            except BundleError as error:
+                log.warning("The same work was registered, but is damaged and is done again. %s", error)
         with export_run(store, name, _parameters(recipe, settings)) as run_id, _workspace() as folder:
             manifest = build_bundle(Path(folder), recipe, job, settings)
             if not manifest.passed:

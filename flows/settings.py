@@ -21,6 +21,8 @@ LINEAGE: Mapping[str, tuple[str, Precision]] = {
     "engine-int8": ("qdq", "int8"),
 }
 DEFAULT_VARIANTS = ("onnx", "int8", "engine-fp16")
+EXPORTERS = ("torchscript", "dynamo")  # the quicker one first
+OLDEST_OPSET = 13  # the first with per-channel quantization
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,10 @@ class Settings:
         check_tolerances(self.tolerances)
         if self.threads is not None and self.threads < 1:
             raise InputError(f"threads must be 1 or more, not {self.threads}.")
+        if self.exporter not in (None, *EXPORTERS):
+            raise InputError(f"There is no exporter {self.exporter!r}. Choose {' or '.join(EXPORTERS)}.")
+        if self.opset is not None and self.opset < OLDEST_OPSET:
+            raise InputError(f"The opset must be {OLDEST_OPSET} or later, not {self.opset}.")
 
 
 def settings_from(options: Mapping[str, Any]) -> Settings:
@@ -51,8 +57,13 @@ def settings_from(options: Mapping[str, Any]) -> Settings:
         if keyword not in known:
             raise InputError(f"flows.export has no option {keyword!r}. It takes: step, {', '.join(known)}.")
         prefix, name = known[keyword]
-        given[prefix][name] = value
-    return Settings(**given[""], quantize=QuantizeOptions(**given["int8_"]), engine=EngineOptions(**given["engine_"]))
+        if value is not None:
+            given[prefix][name] = value
+    try:
+        quantize, engine = QuantizeOptions(**given["int8_"]), EngineOptions(**given["engine_"])
+        return Settings(**given[""], quantize=quantize, engine=engine)
+    except (TypeError, AttributeError) as error:
+        raise InputError(f"One of the options {', '.join(options)} has the wrong type: {error}.") from None
 
 
 def with_parents(variants: Sequence[str]) -> list[str]:
@@ -80,11 +91,15 @@ def metric_gates(baseline: Mapping[str, float]) -> dict[str, Tolerance]:
 
 
 def check_tolerances(tolerances: Mapping[str, Tolerance]) -> None:
+    if not isinstance(tolerances, Mapping):
+        raise InputError('tolerances takes a dict by variant or precision, as in {"int8": flows.Tolerance(...)}.')
     for key, tolerance in tolerances.items():
         if key not in (*LINEAGE, "fp32"):
             raise InputError(f"There is no variant {key!r} to set a tolerance for. Use fp32, {', '.join(LINEAGE)}.")
         if not isinstance(tolerance, Tolerance):
             raise InputError(f"The tolerance for {key} must be a flows.Tolerance, not {type(tolerance).__name__}.")
+        if unknown := tolerance.model_extra:
+            raise InputError(f"There is no limit {min(unknown)!r}. The limits are {', '.join(Tolerance.model_fields)}.")
 
 
 def _variant_names(given: Sequence[str]) -> tuple[str, ...]:

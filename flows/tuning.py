@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from flows import onnx_files
 from flows.quantize.judge import TIE, TIMING_CONFIG, race
 from flows.quantize.search import LEAN_CONFIG
 from registry.session import open_session
@@ -10,7 +11,7 @@ from registry.tensors import Feeds
 
 
 def faster_config(model: Path, typical: Feeds, threads: int) -> Mapping[str, str]:
-    if model.with_name(f"{model.name}.data").exists():  # so wide that its time goes to matrix products, either way
+    if onnx_files.has_side_file(model):  # so wide that its time goes to matrix products, either way
         return {}
     configs: list[Mapping[str, str]] = [{}, LEAN_CONFIG]
     runs = [open_session(model, threads=threads, config={**config, **TIMING_CONFIG}).run for config in configs]

@@ -80,8 +80,7 @@ def pad(rows: Sequence[Sequence[int]], signature: Signature, text: Text) -> Feed
     ids = np.full((len(rows), max(least, *map(len, rows))), text.pad_id, np.int64)
     mask = np.zeros_like(ids)
     for index, row in enumerate(rows):
-        place = slice(ids.shape[1] - len(row), None) if text.pad_left else slice(len(row))
-        ids[index, place], mask[index, place] = row, 1
+        ids[index, : len(row)], mask[index, : len(row)] = row, 1
     known = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
     return {spec.name: known[spec.name].astype(spec.dtype, copy=False) for spec in signature.inputs}
 

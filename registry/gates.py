@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 
 from registry.manifest import Parity, Precision, Tolerance
 
+FP32_REL_L2 = 1e-4
 DEFAULT_TOLERANCES: Mapping[Precision, Tolerance] = {
-    "fp32": Tolerance(rel_l2_worst=1e-4, rollout_rel_l2=1e-3),
+    "fp32": Tolerance(rel_l2_worst=FP32_REL_L2, rollout_rel_l2=1e-3),
     "fp16": Tolerance(rel_l2_worst=0.01, cosine_worst=0.9999, rollout_rel_l2=0.02),
     "int8": Tolerance(
         rel_l2_worst=0.2, cosine_mean=0.998, cosine_worst=0.985, centered_cosine_mean=0.99, rollout_rel_l2=0.05

@@ -73,6 +73,8 @@ class Signature(Record):
 class Tolerance(Record):
     """The bar for one variant. Errors are ceilings, cosines are floors, and None is not checked."""
 
+    model_config = ConfigDict(extra="allow")  # kept, so that an export can refuse a mistyped limit
+
     max_abs: float | None = None
     rel_l2_mean: float | None = None
     rel_l2_worst: float | None = None
@@ -211,7 +213,6 @@ class Text(Record):
     tokenizer: str = "tokenizers"
     max_length: int = Field(ge=1)
     pad_id: int = 0
-    pad_left: bool = False
     lower_case: bool = False
     prompts: dict[str, str] = {}
     default_prompt: str | None = None
@@ -223,6 +224,10 @@ class GoldenFile(Record):
     shape: str
     replay: bool = False  # replayed at every load
     texts: tuple[str, ...] = ()  # one for each row, where the inputs came from text
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {axis: int(size) for axis, size in re.findall(r"(\S+)=([0-9]{1,18})", self.shape[:2000])}
 
 
 class Manifest(Record):

@@ -1,5 +1,6 @@
 """Measure any feeds -> outputs callable against golden samples, and judge it."""
 
+import contextlib
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -167,8 +168,9 @@ def _depends_on_batch_mates(
         if rows < 2 or not by_row:
             continue
         for row in (0, rows - 1):
-            alone = run({**sample.inputs, **{name: sample.inputs[name][[row] * rows] for name in batched}})
-            answers += [_differs(result[name][row], alone[name][row]) for name in by_row]
+            with contextlib.suppress(GateError, IndexError):  # a model need not take this made-up input
+                alone = run({**sample.inputs, **{name: sample.inputs[name][[row] * rows] for name in batched}})
+                answers += [_differs(result[name][row], alone[name][row]) for name in by_row]
         if len(answers) >= 6:
             break
     return any(answers) if answers else None

@@ -1,5 +1,6 @@
 """Read checkpoints as they come, load them strictly, and write the weights that a bundle keeps."""
 
+import contextlib
 import hashlib
 import re
 from collections import Counter
@@ -75,6 +76,10 @@ def load_into(module: torch.nn.Module, checkpoint: Checkpoint) -> Checkpoint:
     own = module.float().state_dict(keep_vars=True)
     names = _plain_names(own)
     checkpoint = narrow(checkpoint, names)
+    inner = [child for child in module.children() if own and len(child.state_dict()) == len(own)]
+    if inner and not names.keys() & checkpoint.state.keys():  # the recipe wraps the model that was trained
+        with contextlib.suppress(InputError):
+            return load_into(inner[0], checkpoint)
     file, entry = checkpoint.source.name, checkpoint.source.weights
     what = f"{file} ({entry})" if entry else file
     unsaved = {without_wrappers(name) for name, _ in module.named_buffers(remove_duplicate=False) if name not in own}

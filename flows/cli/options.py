@@ -43,7 +43,7 @@ def export_options(command: Callable[..., Any]) -> Callable[..., Any]:
         type=click.Choice(["torchscript", "dynamo"], case_sensitive=False),
         help="Pin the ONNX exporter.  [default: the first that passes parity]",
     )
-    @click.option("--opset", type=click.IntRange(min=1), help="Pin the ONNX opset.  [default: 18]")
+    @click.option("--opset", type=click.INT, help="Pin the ONNX opset.  [default: 18]")
     @click.option("--no-reuse", is_flag=True, help="Register a new version even if the same work is registered.")
     @quantize_options
     @engine_options

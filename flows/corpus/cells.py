@@ -81,6 +81,11 @@ def is_label(cell: str) -> bool:
     return len(text) + 4 * wide <= 40 and len(text.split()) <= 3 and not text.endswith(tuple(".!?。！？"))
 
 
+def is_name(cell: str) -> bool:
+    """Whether a cell could be a column's name, which may be longer than a label."""
+    return len(cell) <= 80 and number(cell) is None and not cell.endswith(tuple(".!。！"))
+
+
 def _has_words(cell: str) -> bool:
     return sum(map(str.isalpha, cell[:200])) > sum(map(str.isdigit, cell[:200]))
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-from flows.corpus.cells import HEAD_ROWS, Row, Table, clean, is_label, key, number
+from flows.corpus.cells import HEAD_ROWS, Row, Table, clean, is_label, is_name, key, number
 from flows.corpus.decoding import TextFile
 from flows.corpus.json_lines import json_table
 from registry.errors import InputError
@@ -63,10 +63,16 @@ def _fit(rows: Sequence[list[str]], *, likely: bool) -> float:
     width, count = widths.most_common(1)[0]
     titles = next(at for at, row in enumerate(rows) if len(row) == width)
     body = rows[min(titles, _PREAMBLE_ROWS, 2 * len(rows) // 3) :]
-    numbered = sum(len(row) > 1 and (number(row[0]), number(row[-1])) != (None, None) for row in body)
+    numbered = sum(len(row) > 1 and (number(row[0]) is not None or _ends_in_number(row)) for row in body)
     if numbered >= max(0.8 * len(body), 3) or (likely and count >= 0.8 * len(body)):
         return count / len(rows)
     return 0
+
+
+def _ends_in_number(row: Sequence[str]) -> bool:
+    """A number of its own, and not the tail of "$250,000" or "March 3, 1990"."""
+    continues = row[-2][-1:].isdigit() and number(row[-2]) is None and re.fullmatch(r"\d{3,4}\.?", row[-1].strip())
+    return number(row[-1]) is not None and not continues
 
 
 def _delimited(file: TextFile, separator: str) -> Iterator[Row]:
@@ -110,6 +116,9 @@ def _with_header(kind: str, rows: Iterator[Row], known_names: Collection[str], *
     head = list(itertools.islice(rows, HEAD_ROWS))
     top = [cells for _, cells in head[: _PREAMBLE_ROWS if guess else 1]]
     known = [at for at, cells in enumerate(top) if _is_known_header(cells, known_names)]
+    if not known and top and len(top[0]) > 1 and all(map(is_name, top[0])):  # a known name beside a long one
+        below = {key(cell) for _, cells in head[1:] for cell in cells}
+        known = [0] * any(key(cell) in known_names and key(cell) not in below for cell in top[0])
     if known:
         at = known[0] + (known[0] + 1 in known)  # a row of group names may lie above the columns' own
         skipped, names = at + 1, top[at]
@@ -134,10 +143,12 @@ def _preamble(rows: Sequence[list[str]]) -> tuple[int, list[str]]:
     numeric = [at for at, cells in enumerate(columns) if all(number(cell) is not None for cell in cells)]
     has_prose = any(sum(not is_label(cell) for cell in cells) > 0.8 * len(cells) for cells in columns)
     for at, cells in enumerate(rows[: min(_PREAMBLE_ROWS, len(rows) - 1)]):
-        count, labels = sum(map(bool, cells)), all(map(is_label, cells))
+        count, labels = sum(map(bool, cells)), all(map(is_label, is_name, cells))
         if any(number(cells[index]) is not None for index in numeric if index < len(cells)):
             return at, []
-        if labels and count + (not cells[0]) >= filled and (numeric or has_prose):  # pandas leaves its index unnamed
+        names_numbers = any(index < len(cells) and cells[index] and is_name(cells[index]) for index in numeric)
+        whole = count + (not cells[0]) >= filled  # pandas leaves its index unnamed
+        if whole and ((labels and (numeric or has_prose)) or (names_numbers and all(map(is_name, cells)))):
             return at + 1, cells
         if count >= filled or not (count == 1 or labels):
             return at, []

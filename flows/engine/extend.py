@@ -1,7 +1,6 @@
 """Register a new version that is an old one plus an engine, for another GPU or TensorRT release."""
 
 import itertools
-import os
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -78,10 +77,7 @@ def _copy_files(bundle: Bundle, root: Path) -> None:
     fetched = bundle.fetch(bundle.manifest.files)
     for file in bundle.manifest.files:
         (root / file.path).parent.mkdir(parents=True, exist_ok=True)
-        try:
-            os.link(fetched / file.path, root / file.path)
-        except OSError:
-            shutil.copyfile(fetched / file.path, root / file.path)
+        shutil.copyfile(fetched / file.path, root / file.path)  # not a link: onnx-ir refuses linked side files
 
 
 def _with_fp16(root: Path, manifest: Manifest, samples: Sequence[Sample]) -> Manifest:

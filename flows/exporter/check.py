@@ -13,7 +13,7 @@ from flows.prepare.axes import axes_of, label, sizes_of
 from flows.prepare.derive import study
 from flows.prepare.samples import bytes_in
 from registry.errors import InputError
-from registry.gates import parity_failures
+from registry.gates import FP32_REL_L2, parity_failures
 from registry.golden import Sample
 from registry.manifest import Tolerance
 from registry.parity import IncomparableError, compare, row_errors, summarize
@@ -59,8 +59,9 @@ def on_samples(run: Run, job: Job, samples: Sequence[Sample], tolerance: Toleran
 
 def on_probes(run: Run, job: Job, tolerance: Tolerance, *, other_values: bool) -> Mismatch | None:
     """Many more sizes and, with `other_values`, values unlike the samples', to find what tracing baked in."""
-    if not (job.probe_sizes or other_values) or tolerance.rel_l2_worst is None:
+    if not (job.probe_sizes or other_values):
         return None
+    limit = _SLACK * (tolerance.rel_l2_worst or FP32_REL_L2)  # whatever the gate, a baked-in branch must be found
     deadline = time.monotonic() + _BUDGET_SECONDS
     # Where an odd input makes an output tiny, the runtimes' approximations of exp and tanh differ by more than it.
     usual = job.reference(job.trace)
@@ -72,7 +73,7 @@ def on_probes(run: Run, job: Job, tolerance: Tolerance, *, other_values: bool) -
             if promised:  # elsewhere, an error is not a wrong answer
                 return _failure(where, error, feeds)
             continue
-        if what := _difference(job, feeds, expected, actual, _SLACK * tolerance.rel_l2_worst, floors):
+        if what := _difference(job, feeds, expected, actual, limit, floors):
             return Mismatch(where, what, feeds)
         if time.monotonic() > deadline:
             break

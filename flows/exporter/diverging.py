@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 import torch
 
+from flows import onnx_files
 from flows.prepare.flat import Flat, leaves
 from flows.prepare.isolation import working_copy
 from registry.session import open_session
@@ -32,7 +33,7 @@ class _Seen:
 
 def first_diverging_layer(flat: Flat, model: Path, traced: Feeds, failing: Feeds) -> str | None:
     """None where it cannot be told, as for a model too large to hold every intermediate value."""
-    if model.with_name(f"{model.name}.data").exists():
+    if onnx_files.has_side_file(model):
         return None
     try:
         known, suspect = _watch(flat, traced), _watch(flat, failing)

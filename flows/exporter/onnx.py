@@ -13,18 +13,18 @@ from flows import onnx_files
 from flows.exporter import check
 from flows.exporter.diverging import first_diverging_layer
 from flows.exporter.tidy import opset_of, tidy, use_oldest_format
-from flows.exporter.tracing import EXPORTERS, trace
+from flows.exporter.tracing import trace
 from flows.failures import explain
 from flows.job import Built, Job
 from flows.prepare.flat import Flat
 from flows.progress import log
+from flows.settings import EXPORTERS, OLDEST_OPSET
 from registry.errors import ExportError, InputError, RegistryError
 from registry.golden import Sample
 from registry.manifest import Tolerance
 from registry.session import open_session
 
 DEFAULT_OPSET = 18
-OLDEST_OPSET = 13  # the first with per-channel quantization
 _ADVICE = (
     "Tracing keeps one side of a Python branch, and the value of int() or .item(). Write that code with tensor "
     "operations, or state `axes` and `ranges` in the recipe that keep to one side (`axes={}` fixes every size)"
@@ -49,8 +49,6 @@ def export_onnx(
     samples: Sequence[Sample] | None = None,
 ) -> Built:
     """Write folder/model.onnx. A `reason` means that it is wrong. `samples` saves running the evaluation again."""
-    if exporter is not None and exporter not in EXPORTERS:
-        raise InputError(f"There is no exporter {exporter!r}. Choose {' or '.join(EXPORTERS)}.")
     if opset is not None and opset not in range(OLDEST_OPSET, onnx.defs.onnx_opset_version() + 1):
         raise InputError(f"The opset must be from {OLDEST_OPSET} to {onnx.defs.onnx_opset_version()}, not {opset!r}.")
     folder.mkdir(parents=True, exist_ok=True)
@@ -119,7 +117,7 @@ def _write(job: Job, exporter: str, opset: int, folder: Path) -> Sequence[str]:
 def _problem(job: Job, model: Path, samples: Sequence[Sample], tolerance: Tolerance, suspect: bool) -> str:
     session = open_session(model)
     session.run_options.log_severity_level = 4  # a failure is reported once, below
-    if model.with_name(f"{model.name}.data").exists():  # slow to run, and the pipeline measures every sample anyway
+    if onnx_files.has_side_file(model):  # slow to run, and the pipeline measures every sample anyway
         samples = list({tuple(array.shape for array in sample.inputs.values()): sample for sample in samples}.values())
     mismatch = check.on_samples(session.run, job, samples, tolerance)
     mismatch = mismatch or check.on_probes(session.run, job, tolerance, other_values=suspect)

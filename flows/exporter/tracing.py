@@ -23,7 +23,6 @@ from flows.prepare.axes import axes_of
 from flows.prepare.flat import Flat
 from flows.prepare.isolation import plain_torch, working_copy
 
-EXPORTERS = ("torchscript", "dynamo")  # the first is several times quicker
 _NOISY = (
     "torch",
     "torch.onnx",

@@ -1,26 +1,24 @@
 """An ONNX file that stands in for the module, with samples from .npz files."""
 
 import re
-import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from flows import onnx_files
+from flows.npz import read_npz
 from flows.prepare.axes import BATCH, Axes, names_of, sizes_of
 from flows.prepare.derive import study
 from flows.prepare.samples import Layout
 from flows.prepare.trials import Trials
 from registry.errors import InputError, RegistryError
 from registry.session import open_session
-from registry.tensors import Array, Feeds, Outputs, Run
+from registry.tensors import Feeds, Outputs, Run
 
 _ROWS_A_SAMPLE = 8
-MAX_NPZ_BYTES = 2 * 2**30  # unpacked
 
 Shape = Sequence[int | str | None]  # None is a dynamic dimension with no name
 
@@ -114,7 +112,7 @@ def _dimension(size: int | ir.SymbolicDim) -> int | str | None:
 
 def _read_npz(path: Path, interface: Interface) -> list[Feeds]:
     """One batch, which is cut into smaller ones, or a stack of samples along one more leading dimension."""
-    arrays, shapes = _arrays_in(path), interface.shapes
+    arrays, shapes = read_npz(path), interface.shapes
     if len(arrays) == len(shapes) == 1:
         arrays = dict(zip(shapes, arrays.values(), strict=True))
     if missing := [name for name in shapes if name not in arrays]:
@@ -132,17 +130,3 @@ def _read_npz(path: Path, interface: Interface) -> list[Feeds]:
     rows = leading[0] if leading and isinstance(leading[0], int) else min(count, _ROWS_A_SAMPLE)
     starts = range(0, max(count - rows, 0) + 1, rows)
     return [{name: array[start : start + rows] for name, array in arrays.items()} for start in starts]
-
-
-def _arrays_in(path: Path) -> dict[str, Array]:
-    if not path.is_file():
-        raise InputError(f"There is no file of samples at {path}. Check the path.")
-    try:
-        with zipfile.ZipFile(path) as archive:
-            unpacked = sum(entry.file_size for entry in archive.infolist())
-        if unpacked > MAX_NPZ_BYTES:
-            raise ValueError(f"it unpacks to over {MAX_NPZ_BYTES // 2**30} GiB")
-        with np.load(path, allow_pickle=False) as stored:
-            return {name: np.asarray(stored[name]) for name in stored.files}
-    except (zipfile.BadZipFile, ValueError, EOFError, MemoryError) as error:
-        raise InputError(f"{path} cannot be read as .npz ({error}). Save numeric arrays with numpy.savez.") from None

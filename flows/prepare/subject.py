@@ -93,5 +93,6 @@ def _from_file(recipe: Recipe) -> Subject:
 
 def _read_sets(recipe: Recipe, layout: Layout) -> tuple[list[Feeds], dict[str, list[Feeds]]]:
     samples = to_feeds(recipe.samples, layout, "samples")
-    stated = {name: to_feeds(getattr(recipe, name), layout, name) for name in SETS if getattr(recipe, name)}
+    given = {name: listed for name in SETS if (listed := getattr(recipe, name)) is not None and len(listed)}
+    stated = {name: to_feeds(listed, layout, name) for name, listed in given.items()}
     return list({digest_of(sample): sample for sample in samples}.values()), stated

@@ -1,6 +1,5 @@
 """What the student is conditioned on: the user's utterances, or synthetic ones."""
 
-import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from scipy.ndimage import gaussian_filter
 
+from flows.npz import read_npz
 from flows.student.model import MELS
 from registry.errors import InputError
 from registry.tensors import Array
@@ -37,17 +37,12 @@ def synthetic(random: np.random.Generator, frames: int, speech_like: bool) -> Ut
 
 
 def read_utterances(path: Path) -> list[Utterance]:
+    archive = read_npz(path)
+    prefixes = [key.removesuffix("mu") for key in archive if key == "mu" or key.endswith((".mu", "/mu"))]
     try:
-        archive = np.load(path, allow_pickle=False)
-        if not isinstance(archive, np.lib.npyio.NpzFile):
-            raise ValueError("it holds a single array")
-        with archive:
-            prefixes = [key.removesuffix("mu") for key in archive if key == "mu" or key.endswith((".mu", "/mu"))]
-            groups = {prefix: _group(archive, prefix) for prefix in prefixes}
-    except FileNotFoundError:
-        raise InputError(f"There is no conditioning file at {path.absolute()}. Check the path.") from None
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise InputError(f"{path.name} is not an .npz file of numbers ({error}). Write it with numpy.savez.") from None
+        groups = {prefix: _group(archive, prefix) for prefix in prefixes}
+    except ValueError as error:
+        raise InputError(f"{path.name} must hold numbers ({error}). {_EXPECTED}") from None
     utterances = [item for prefix, arrays in groups.items() for item in _utterances(path.name, prefix, arrays)]
     if not utterances:
         raise InputError(f"{path.name} holds no utterance. {_EXPECTED}")

@@ -254,3 +254,22 @@ def test_two_columns_of_scores_name_the_option_that_settles_it(save):
 def test_bad_pairs_are_refused(save, rows, message):
     with pytest.raises(InputError, match=message):
         read_pairs(save(delimited(rows), "pairs.csv"))
+
+
+@pytest.mark.parametrize(
+    "header", ["id,text,Date the review was written", "ID,お客様からのコメント,レビューが書かれた年の番号"]
+)
+def test_a_header_may_have_long_names(save, header):
+    rows = [f"{index},{text},2020" for index, text in enumerate(JAPANESE)]
+    assert read_sentences(save("\n".join([header, *rows]), "sample.csv")).texts == JAPANESE
+
+
+def test_a_score_column_may_have_a_long_name(save):
+    content = io.StringIO()
+    csv.writer(content).writerows([("sentence1", "sentence2", "Mean human similarity score"), *PAIRS])
+    assert read_pairs(save(content.getvalue(), "pairs.csv")).rows == PAIRS
+
+
+def test_commas_inside_numbers_do_not_make_a_table(save):
+    lines = ("The house cost $250,000", "The car cost about $18,500", "She was born on March 3, 1990")
+    assert read_sentences(save("\n".join(lines))).texts == lines

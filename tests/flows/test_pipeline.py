@@ -8,6 +8,8 @@ from flows import variants
 from flows.evaluate import preference_of
 from registry.errors import GateError
 from tests.support.bundles import write_bundle
+from tests.support.publishing import stored_file
+from tests.support.versions import flip_bit
 
 
 def recipe(**options):
@@ -92,3 +94,10 @@ def test_int8_is_preferred_only_where_it_is_faster(tmp_path, int8_ms, order):
     ranked, preference = preference_of(built)
     assert preference["cpu"] == order
     assert ("no faster" in ranked["int8"].reason) == (order == ("onnx",))
+
+
+def test_a_damaged_version_is_not_reused(store):
+    flows.export(recipe(), "net", variants="onnx")
+    assert flows.export(recipe(), "net", variants="onnx").reused
+    flip_bit(stored_file("net", 1, "onnx/model.onnx"))
+    assert flows.export(recipe(), "net", variants="onnx").version == 2

@@ -66,3 +66,17 @@ def test_settings_count_but_comments_and_file_names_do_not(tmp_path):
     assert key_of(tmp_path / "moved.py", "# A comment.\n" + RECIPE, reuse=False) == key
     assert key_of(tmp_path / "net.py", RECIPE, opset=17) != key
     assert key_of(tmp_path / "net.py", RECIPE, variants=["onnx"]) != key
+
+
+def test_other_data_behind_a_metric_is_other_work(tmp_path):
+    judge = """
+class Judge:
+    def __init__(self, labels):
+        self.batches = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(labels))
+
+    def score(self, run):
+        return 1.0
+"""
+    texts = (RECIPE.replace("lambda run: 1.0", f"Judge(torch.arange({n})).score") + judge for n in (3, 3, 4))
+    first, same, other = (key_of(tmp_path / "recipe.py", text) for text in texts)
+    assert first == same != other

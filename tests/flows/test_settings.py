@@ -46,3 +46,18 @@ def test_parameters_of_mlflow_run_become_options():
     words = ["export-student", "--ckpt", "", "--name", "--json", "--int8_recipe", "dynamic", "--no_reuse", "true"]
     typed = ["export-student", "--name", "--json", "--int8-recipe", "dynamic", "--no-reuse"]
     assert from_parameters(main, [*words, "--json", "false"]) == typed
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tolerances": {"int8": Tolerance(cosine=0.9999)}}, "no limit 'cosine'"),
+        ({"tolerances": Tolerance()}, "takes a dict"),
+        ({"threads": "2"}, "threads has the wrong type"),
+        ({"exporter": "jit"}, "no exporter 'jit'"),
+        ({"opset": 11}, "13 or later"),
+    ],
+)
+def test_a_bad_keyword_is_refused_before_any_work(options, message):
+    with pytest.raises(InputError, match=message):
+        settings_from(options)

@@ -47,9 +47,9 @@ def test_vectors_come_back_in_input_order(rows, threads):
     assert vectors.tolist() == [[sum(row), len(row)] for row in rows]
 
 
-def test_padding_takes_the_models_side_id_type_and_least_length():
-    feeds = pad([[1], [1, 2, 3]], SIGNATURE, TEXT.replace(pad_left=True))
-    assert feeds["input_ids"].tolist() == [[7, 7, 1], [1, 2, 3]] and feeds["input_ids"].dtype == np.int32
+def test_padding_takes_the_models_id_type_and_least_length():
+    feeds = pad([[1], [1, 2, 3]], SIGNATURE, TEXT)
+    assert feeds["input_ids"].tolist() == [[1, 7, 7], [1, 2, 3]] and feeds["input_ids"].dtype == np.int32
     assert pad([[1]], SIGNATURE, TEXT)["attention_mask"].tolist() == [[1, 0]]
 
 

@@ -81,3 +81,12 @@ def test_golden_samples_come_back_whole_and_the_small_ones_are_replayed(tmp_path
     assert {entry.shape for entry in entries if entry.replay} == {"n=1", "n=2", "n=4"}
     for stored, original in zip(read_golden(tmp_path, entries), SAMPLES, strict=True):
         np.testing.assert_equal(vars(stored), vars(original))
+
+
+def test_a_model_that_rejects_repeated_rows_still_passes():
+    def distinct_rows_only(feeds):
+        assert len(np.unique(feeds["x"], axis=0)) == len(feeds["x"])
+        return growth(feeds)
+
+    evidence = measured(distinct_rows_only)
+    assert (evidence.status, evidence.batch_dependent) == ("passed", None)

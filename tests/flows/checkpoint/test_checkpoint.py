@@ -269,3 +269,10 @@ def test_the_saved_weights_are_the_modules_own_and_load_again(tmp_path):
     assert set(load_file(tmp_path / "model.safetensors")) == set(source.state_dict()) - {"head.weight"}
     load_into(module, read_checkpoint(tmp_path))
     torch.testing.assert_close(module.state_dict(), source.state_dict())
+
+
+def test_a_checkpoint_loads_into_the_model_inside_a_wrapper(tmp_path):
+    torch.save(RIGHT, tmp_path / "net.pt")
+    wrapper = nn.ModuleDict({"net": net(3), "activation": nn.ReLU()})
+    load_into(wrapper, read_checkpoint(tmp_path / "net.pt"))
+    assert torch.equal(wrapper["net"][0].weight, RIGHT["0.weight"])

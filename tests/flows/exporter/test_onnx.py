@@ -8,7 +8,9 @@ import pytest
 import torch
 from torch import nn
 
-from flows import onnx_files
+from flows import Recipe, Tolerance, onnx_files
+from flows.exporter.onnx import export_onnx
+from flows.prepare import prepare
 from registry.errors import ExportError, InputError
 from registry.session import open_session
 from tests.support.modules import Around, Tagger, assert_matches, exported, sentences, sequences
@@ -160,7 +162,12 @@ def test_an_operator_with_no_onnx_form_is_named(tmp_path, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-@pytest.mark.parametrize("pin", [{"exporter": "jit"}, {"opset": 7}, {"opset": 99}])
-def test_an_unknown_exporter_or_opset_is_refused(tmp_path, pin):
+@pytest.mark.parametrize("pin", [{"opset": 7}, {"opset": 99}])
+def test_an_unknown_opset_is_refused(tmp_path, pin):
     with pytest.raises(InputError, match=str(*pin.values())):
         exported(tmp_path, nn.Linear(8, 8), inputs(3), **pin)
+
+
+def test_a_branch_is_found_under_an_absolute_tolerance_too(tmp_path):
+    job = prepare(Recipe(branching(lambda x: x.shape[1] == 13), inputs(8, 16)))
+    assert "length=13" in export_onnx(job, tmp_path, Tolerance(max_abs=1e-4), exporter="torchscript").reason

@@ -31,7 +31,7 @@ def test_named_utterances_may_differ_in_length_and_lack_the_batch_axis(tmp_path)
         ({"mu": None}, "holds no utterance"),
         ({"mu": np.zeros((1, 10, 80))}, r"mu \[1, 10, 80\]"),
         ({"cond": np.full((1, 80, 10), np.nan)}, "cond holds NaN"),
-        ({"spks": np.array([{}], dtype=object)}, "not an .npz file of numbers"),
+        ({"spks": np.array([{}], dtype=object)}, "cannot be read as .npz"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, change, message):
