@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from registry.errors import RegistryError
+from registry.errors import MissingExtraError, RegistryError
 
 if TYPE_CHECKING:
     from registry.comparison import compare
@@ -48,4 +48,9 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'registry' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    try:
+        return getattr(import_module(_HOMES[name]), name)
+    except ModuleNotFoundError as error:
+        if error.name == "onnxruntime":
+            raise MissingExtraError("onnxruntime", "cpu") from None
+        raise

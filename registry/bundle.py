@@ -100,8 +100,11 @@ class AbsentFileError(NotFoundError):
     """A file that is not at hand and cannot be fetched. Another variant may be."""
 
 
-def open_bundle(uri: Uri, *, store: Store | None = None, offline: bool = False) -> Bundle:
-    """`offline` takes the version of that reference that last loaded well, from the cache alone."""
+def open_bundle(uri: Uri, *, store: Store | None = None, offline: bool | None = None) -> Bundle:
+    """`offline` takes the version of that reference that last loaded well, from the cache alone.
+
+    It defaults to ORTSHIP_OFFLINE, except for callers that bring a store: they are about to write to it.
+    """
     if not is_reference(uri):
         from registry.folder import open_folder
 
@@ -109,10 +112,17 @@ def open_bundle(uri: Uri, *, store: Store | None = None, offline: bool = False) 
     from registry import registered
     from registry.store import Store
 
+    offline = offline if store else is_offline(offline)
     reference, store = parse_reference(uri), store or Store()  # type: ignore[arg-type]
     if offline:
         return registered.open_last_good(store, reference)
     return registered.open_version(store, reference, store.resolve(reference))
+
+
+def is_offline(offline: bool | None) -> bool:
+    if offline is not None:
+        return offline
+    return os.environ.get("ORTSHIP_OFFLINE", "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
 @contextlib.contextmanager

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 
 from registry import parity
 from registry.bundle import Bundle, Uri, open_bundle
-from registry.compatibility import index_conflicts, manifest_conflicts
+from registry.compatibility import golden_texts, index_conflicts, manifest_conflicts
 from registry.deploy import Options, open_model
+from registry.engines import within_profile
 from registry.errors import InputError, RegistryError
 from registry.golden import read_golden
 from registry.manifest import Evidence, GoldenFile, Parity, Signature
@@ -20,7 +21,6 @@ from registry.model import Model
 from registry.tensors import Feeds, Outputs
 
 MAX_SAMPLES = 8
-_MAX_TEXTS = 64
 _ROUNDS = (5, 21)  # at least, at most
 _TIMING_SECONDS = 3.0
 _TURN_SECONDS = 0.02
@@ -90,12 +90,11 @@ def compare(
 def shared_workload(bundles: Sequence[Bundle], models: Sequence[Model]) -> Workload | None:
     """Golden samples of the first bundle that has some which every model takes. Encoders share texts, not ids."""
     if all(model.manifest.text for model in models):
-        texts = list(dict.fromkeys(text for b in bundles for entry in b.manifest.golden for text in entry.texts))
-        texts = texts[:: len(texts) // _MAX_TEXTS + 1]
+        texts = golden_texts(*(bundle.manifest for bundle in bundles))
         return Workload(f"{len(texts)} golden texts", [functools.partial(_encoding, texts)]) if texts else None
     for bundle in bundles:
         entries = sorted(bundle.manifest.golden, key=functools.partial(_oddness, bundle.manifest.signature))
-        entries = [entry for entry in entries if all(_in_range(m.manifest.signature, entry) for m in models)]
+        entries = [entry for entry in entries if all(within_profile(entry, m.manifest.signature.axes) for m in models)]
         entries = entries[:MAX_SAMPLES]
         samples = read_golden(bundle.fetch(entry.file for entry in entries), entries)
         try:
@@ -153,20 +152,10 @@ def _difference(first: Model, second: Model, work: Workload) -> Parity | None:
         return None
 
 
-def _sizes(entry: GoldenFile) -> dict[str, int]:
-    pairs = (part.rpartition("=") for part in entry.shape.split())
-    return {axis: int(size) for axis, _, size in pairs if size.isdecimal()}
-
-
 def _oddness(signature: Signature, entry: GoldenFile) -> float:
     """How far a sample's shape is from the typical one."""
-    sizes = _sizes(entry)
+    sizes = entry.sizes
     return sum(abs(math.log1p(sizes.get(name, 0)) - math.log1p(max(a.opt, 0))) for name, a in signature.axes.items())
-
-
-def _in_range(signature: Signature, entry: GoldenFile) -> bool:
-    sizes = _sizes(entry)
-    return all(axis.min <= sizes[name] <= axis.max for name, axis in signature.axes.items() if name in sizes)
 
 
 def _side(model: Model) -> Side:

@@ -45,6 +45,9 @@ def manifest_conflicts(old: Manifest, new: Manifest) -> list[str]:
     reasons = signature_conflicts(old.signature, new.signature)
     if old.text and not new.text:
         reasons.append("it has no tokenizer")
+    if old.text and new.text:
+        changed = (name for name, prompt in old.text.prompts.items() if new.text.prompts.get(name) != prompt)
+        reasons += [f"its prompt {name!r} has changed or is gone" for name in changed]
     if old.rollout and not new.rollout:
         reasons.append("it describes no rollout")
     return reasons
@@ -66,9 +69,7 @@ class Fingerprint:
 
     @classmethod
     def of(cls, encoder: Model, *others: Manifest) -> Fingerprint:
-        samples = (sample for manifest in (encoder.manifest, *others) for sample in manifest.golden)
-        texts = list(dict.fromkeys(text for sample in samples for text in sample.texts))
-        texts = texts[:: max(1, math.ceil(len(texts) / _MAX_TEXTS))]
+        texts = golden_texts(encoder.manifest, *others)
         return cls(texts, _encode(encoder, texts))
 
     def conflicts(self, encoder: Model) -> list[str]:
@@ -89,10 +90,18 @@ class Fingerprint:
         return []
 
 
-def _encode(encoder: Model, texts: list[str]) -> Array:
-    from registry.encoder import Encoder
+def golden_texts(*manifests: Manifest) -> list[str]:
+    texts = list(dict.fromkeys(text for manifest in manifests for sample in manifest.golden for text in sample.texts))
+    return texts[:: max(1, math.ceil(len(texts) / _MAX_TEXTS))]
 
-    return Encoder(encoder).encode(texts).astype(np.float64)
+
+def _encode(encoder: Model, texts: list[str]) -> Array:
+    """On this thread alone: a watch holds the lock that an Encoder's helper threads would wait for."""
+    from registry.encoder import choose_prompt, encode_texts, served_signature
+
+    tokenizer, signature = encoder.tokenizer, served_signature(encoder)
+    vectors = encode_texts(encoder.run, signature, tokenizer, texts, choose_prompt(tokenizer.text), threads=1)
+    return vectors.astype(np.float64)
 
 
 def _sizes_fit(kind: str, was: TensorSpec, now: TensorSpec) -> bool:

@@ -60,10 +60,14 @@ def opening(uri: str, timeout: float) -> Iterator[None]:
 
 
 def _probe(uri: str, timeout: float) -> None:
-    from sqlalchemy import NullPool, create_engine, inspect
+    from sqlalchemy import NullPool, create_engine, inspect, make_url
 
     try:
+        if "@" in (make_url(uri).host or ""):
+            raise ValueError
         engine = create_engine(uri, poolclass=NullPool)
+    except ValueError:  # its message would show part of the password
+        raise InputError("The database's URI is malformed. Percent-encode any @ : or / in its password.") from None
     except ModuleNotFoundError as error:
         raise InputError(f"The driver {error.name} is not installed. Install it, or use an MLflow server.") from None
     within(timeout, lambda: inspect(engine).get_table_names())

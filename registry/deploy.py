@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from registry.bundle import AbsentFileError, Bundle, Uri, naming, open_bundle
+from registry.bundle import AbsentFileError, Bundle, Uri, is_offline, naming, open_bundle
 from registry.errors import DeviceError, GateError, OutageError
 from registry.model import Model
 from registry.reference import Reference, is_reference, parse_reference
@@ -114,9 +114,3 @@ def open_model(bundle: Bundle, options: Options | None = None) -> Model:
     kind = next((kind for kind, _ in failures if kind is not AbsentFileError), AbsentFileError)
     advice = " `ortship doctor` shows what this host can run." * (kind is not AbsentFileError)
     raise kind(f"{bundle.label} cannot be served here. {'; '.join(reason for _, reason in failures)}.{advice}")
-
-
-def is_offline(offline: bool | None) -> bool:
-    if offline is not None:
-        return offline
-    return os.environ.get("ORTSHIP_OFFLINE", "").strip().lower() not in ("", "0", "false", "no", "off")

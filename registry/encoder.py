@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from registry.batching import GPU_TOKEN_BUDGET, TOKEN_BUDGET, embed
 from registry.errors import InputError
 from registry.manifest import Signature, Text
+from registry.model import Model, current_of
 from registry.tensors import Array, Feeds, Outputs, Run
 from registry.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from registry.model import Model
 
 PROMPT_MARK = 2  # in `attention_mask`: attend to this token, but leave it out of the pooling
 _TEXTS_AT_ONCE = 8192  # bounds the token ids in memory; many batches' worth, so that they still sort well by length
@@ -29,10 +27,8 @@ class Encoder:
     """Sentence vectors from what `registry.load` returns or `registry.watch` yields. Threads may share one."""
 
     def __init__(self, model: _Served) -> None:
-        if not hasattr(model, "current"):
-            raise InputError(f"Encoder takes a loaded model, not a {type(model).__name__}: Encoder(registry.load(uri))")
         self._model = model
-        _ = model.current.tokenizer  # a model that has none is refused now, not at the first request
+        _ = current_of(model, "Encoder").tokenizer  # a model that has none is refused now, not at the first request
 
     def encode(self, texts: str | Iterable[str], *, prompt_name: str | None = None, prompt: str | None = None) -> Array:
         """float32 `[n, dim]` in input order, or `[dim]` for a bare string. Long texts are cut at the model's limit.
@@ -44,7 +40,7 @@ class Encoder:
         tokenizer = model.tokenizer
         vectors = encode_texts(
             model.run,
-            _servable(model),
+            served_signature(model),
             tokenizer,
             [texts] if isinstance(texts, str) else _strings(texts),
             choose_prompt(tokenizer.text, prompt_name, prompt),
@@ -55,7 +51,7 @@ class Encoder:
         return vectors[0] if isinstance(texts, str) else vectors
 
 
-def _servable(model: Model) -> Signature:
+def served_signature(model: Model) -> Signature:
     """An engine's profile may allow smaller batches than the signature does."""
     signature, needs = model.manifest.signature, model.manifest.variants[model.variant].needs
     return signature.replace(axes=signature.axes | needs.profile) if needs else signature

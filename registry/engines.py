@@ -1,7 +1,6 @@
 """Whether a stored engine fits this host, and the TensorRT target for a stored engine or for one built at load."""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePath
@@ -31,7 +30,8 @@ def profile_shapes(signature: Signature, profile: Mapping[str, Axis]) -> dict[st
     return {spec.name: (at(spec.shape, "min"), at(spec.shape, "opt"), at(spec.shape, "max")) for spec in dynamic}
 
 
-def plugin_paths(plugins: Sequence[str | os.PathLike[str]]) -> tuple[str, ...]:
+def plugin_paths(plugins: Sequence[str | os.PathLike[str]] | None) -> tuple[str, ...]:
+    plugins = plugins or ()
     if isinstance(plugins, str | os.PathLike):
         raise InputError(f"plugins= takes a list of library paths, as in [{str(plugins)!r}].")
     if missing := [str(path) for path in plugins if not Path(path).is_file()]:
@@ -88,8 +88,7 @@ def golden_to_replay(manifest: Manifest, variant: Variant) -> tuple[GoldenFile, 
 
 
 def within_profile(entry: GoldenFile, profile: Mapping[str, Axis]) -> bool:
-    sizes = re.findall(r"(\S+)=([0-9]{1,18})", entry.shape)
-    return all(profile[axis].min <= int(size) <= profile[axis].max for axis, size in sizes if axis in profile)
+    return all(profile[axis].min <= size <= profile[axis].max for axis, size in entry.sizes.items() if axis in profile)
 
 
 def _target(

@@ -12,14 +12,14 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, Self
 
-from registry.bundle import naming
+from registry.bundle import is_offline, naming
 from registry.compatibility import Fingerprint, index_conflicts, manifest_conflicts
 from registry.deadline import positive_seconds
-from registry.deploy import Options, is_offline, load_registered, open_model
-from registry.errors import GateError, OutageError, RegistryError
+from registry.deploy import Options, load_registered, open_model
+from registry.errors import GateError, InputError, OutageError, RegistryError
 from registry.model import Model, once_per_process
 from registry.reference import MANIFEST_TAG, Reference, Version, parse_reference
 from registry.registered import essentials, open_version, remember
@@ -85,6 +85,8 @@ def watch(
     # Any new version needs it. Imported in the background, it would slow requests and could be cut in two by a fork.
     importlib.import_module("mlflow")
     reference, interval = parse_reference(str(uri)), positive_seconds("interval", interval)
+    if unknown := options.keys() - {field.name for field in fields(Options)}:
+        raise InputError(f"watch has no option {min(unknown)!r}. It takes those of registry.load.")
     store, serving, offline = Store(timeout=timeout), Options(**options), is_offline(offline)
     model = load_registered(store, reference, serving, offline=offline)
     return Live(model, _Subscription(store, reference, serving, interval, allow_new_vectors, offline), on_change)

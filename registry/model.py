@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from registry.bundle import Bundle
 from registry.errors import InputError, RegistryError
@@ -67,6 +67,8 @@ class Model:
         bound = self._session.bind(constants)
 
         def run(feeds: Feeds) -> Outputs:
+            if bound_already := constants.keys() & feeds.keys():
+                raise InputError(f"Input {min(bound_already)!r} is bound already. To change it, call bind() again.")
             self._check({**constants, **feeds})
             return self._explaining(bound, feeds)
 
@@ -154,6 +156,12 @@ class Model:
             if type(error).__name__ == "InvalidArgument":
                 raise InputError(f"{self._bundle.label} rejected these inputs: {error}") from None
             raise RegistryError(f"{self._bundle.label} failed on these inputs: {error}") from None
+
+
+def current_of(served: Any, helper: str) -> Model:
+    if not hasattr(served, "current"):
+        raise InputError(f"{helper} takes a loaded model, not a {type(served).__name__}: {helper}(registry.load(uri))")
+    return cast(Model, served.current)
 
 
 def once_per_process(build: Callable[..., Any], *arguments: Any) -> tuple[Any, ...]:

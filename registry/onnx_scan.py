@@ -91,10 +91,10 @@ def _engine_files(data: Buffer, node: Span) -> Iterator[str]:
 
 
 def _spec(data: Buffer, value: Span) -> TensorSpec:
-    """With no stated axes ONNX Runtime takes any rank. Strings, sequences and maps get the dtype "object"."""
+    """With no stated shape ONNX Runtime takes any rank. Strings, sequences and maps get the dtype "object"."""
     tensor = _first(data, _first(data, value, 2), 1)
     dimensions = _spans(data, _first(data, tensor, 2), 1)
-    shape = tuple(_size(data, dimension) for dimension in dimensions) or ANY_RANK
+    shape = tuple(_size(data, dimension) for dimension in dimensions) if list(_spans(data, tensor, 2)) else ANY_RANK
     dtype = _DTYPES.get(_integer(data, tensor, 1) or 0, "object")
     return TensorSpec(name=_text(data, _first(data, value, 1)), dtype=dtype, shape=shape)
 

@@ -98,9 +98,11 @@ def promote(
         if candidate and holder not in (None, number):
             log.info("Comparing it with version %d ...", holder)
             try:
-                checks += check_against(open_bundle(Reference(name, version=holder), store=store), candidate, margins)
+                held = open_bundle(Reference(name, version=holder), store=store)
             except UNUSABLE as error:
                 checks.append(Check("side by side", "skipped", str(error)))
+            else:
+                checks += check_against(held, candidate, margins)
         promotion = Promotion(name, number, slot.stage, slot.alias, holder, False, checks)
         if promotion.objections and not force and holder != number:
             raise RefusedError(promotion)
@@ -164,6 +166,8 @@ def _describe_copy(store: Store, bundle: Bundle) -> None:
 def _slot(name: str, stage: str | None, alias: str | None, reason: str) -> Reference:
     if (stage is None) == (alias is None):
         raise InputError("Give either a stage or an alias.")
+    if not all(isinstance(text, str) for text in (name, stage or alias or "", reason)):
+        raise InputError("The name, the stage or alias, and the reason must be strings.")
     if len(reason) > MAX_REASON_LENGTH or re.search("[\ud800-\udfff]", reason):
         raise InputError(f"A reason is valid text of at most {MAX_REASON_LENGTH} characters.")
     if alias is not None and (not re.fullmatch(r"[\w-]{1,255}", alias) or re.fullmatch(r"(?i)latest|v\d+", alias)):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from registry import gates
 from registry.bundle import Bundle
-from registry.errors import BundleError, GateError
+from registry.errors import BundleError, DeviceError, GateError, RegistryError
 from registry.golden import read_golden
 from registry.parity import compare
 from registry.selection import Choice
@@ -56,11 +56,11 @@ def open_replayed(bundle: Bundle, choice: Choice, settings: SessionSettings) -> 
                 shrink_arena=settings.shrink_arena,
             )
         except BundleError as error:  # the files are the recorded ones, so it is this ONNX Runtime that differs
-            raise GateError(str(error)) from None
+            raise _kind(error)(str(error)) from None
         try:
             outputs = [session.run(sample.inputs) for sample in samples]
         except Exception as error:  # ONNX Runtime's errors share no narrower base
-            raise GateError(f"golden replay failed on this host: {error}") from None
+            raise _kind(error)(f"golden replay failed on this host: {error}") from None
     if samples:
         try:
             parity = compare([sample.outputs for sample in samples], outputs)
@@ -70,3 +70,8 @@ def open_replayed(bundle: Bundle, choice: Choice, settings: SessionSettings) -> 
         if failures:
             raise GateError(f"golden replay failed on this host: {'; '.join(failures)}")
     return session
+
+
+def _kind(error: Exception) -> type[RegistryError]:
+    """A want of memory is no verdict on the variant, so a watch tries it again."""
+    return DeviceError if isinstance(error, MemoryError) or "alloc" in str(error).lower() else GateError

@@ -57,12 +57,12 @@ def check_against(holder: Bundle, candidate: Bundle, margins: Margins) -> Iterat
     yield _check("signature", conflicts, f"takes every call that version {holder.version} takes")
     yield _check_metrics(holder.manifest, candidate.manifest, margins.drop)
     try:
-        new = open_model(candidate, Options())
+        new = _open_whole(candidate)
     except UNUSABLE as error:
         yield Check("load", "failed", str(error))
         return
     try:
-        old = open_model(holder, Options())
+        old = _open_whole(holder)
     except UNUSABLE as error:  # a broken holder must not block its own repair
         yield Check("side by side", "skipped", str(error))
         return
@@ -74,6 +74,13 @@ def check_against(holder: Bundle, candidate: Bundle, margins: Margins) -> Iterat
 def is_slower(timing: Timing, margin: float) -> bool:
     """Past the margin in three rounds of four."""
     return timing.ratio_low > margin and timing.second_ms - timing.first_ms > _NOISE_MS
+
+
+def _open_whole(bundle: Bundle) -> Model:
+    model = open_model(bundle, Options())
+    if model.manifest.text:
+        _ = model.tokenizer  # it loads on first use, and an encoder is no use without it
+    return model
 
 
 def _check(name: str, objections: Sequence[str], otherwise: str) -> Check:

@@ -10,12 +10,12 @@ from numpy.typing import ArrayLike
 
 from registry.errors import InputError
 from registry.manifest import Rollout
+from registry.model import Model, current_of
 from registry.rollout import roll_out
 from registry.tensors import Array
 
 if TYPE_CHECKING:
     from registry.live import Live
-    from registry.model import Model
 
 log = logging.getLogger("ortship")
 
@@ -24,7 +24,7 @@ class Sampler:
     """The few-step loop over a loaded or a watched student."""
 
     def __init__(self, model: Model | Live) -> None:
-        _measured_rollout(model.current)
+        _measured_rollout(current_of(model, "Sampler"))
         self._source = model
         self._warned_steps: set[int] = set()
 
@@ -74,7 +74,7 @@ def _measured_rollout(model: Model) -> Rollout:
 def _floats(name: str, value: ArrayLike) -> Array:
     try:
         array = np.asarray(value, dtype=np.float32, order="C")
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{name} must be an array of numbers ({error}).") from None
     if not np.isfinite(array).all():
         raise InputError(f"{name} holds NaN or infinity.")

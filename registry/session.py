@@ -93,8 +93,8 @@ class Session:
         self._check_profile(constants)
         binding = self.ort.io_binding()
         for name, array in constants.items():
-            # ONNX Runtime copies it now, with the session's own allocator, to the device whose nodes read it.
-            binding.bind_cpu_input(name, np.asarray(array, order="C"))
+            # ONNX Runtime moves it now to the device whose nodes read it; on the CPU it keeps our copy.
+            binding.bind_cpu_input(name, np.array(array, order="C"))
 
         def run(feeds: Feeds) -> Outputs:
             self._check_profile(feeds)

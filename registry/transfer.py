@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -139,6 +140,8 @@ def _from_server(repository: Any, path: str) -> Iterator[bytes]:
             yield from response.iter_content(_CHUNK_BYTES)
         elif 400 <= response.status_code < 500 and repository._is_artifacts_presigned_only():
             yield from _from_signed_url(repository._get_presigned_download_url(path))
+        elif response.status_code == 500 and re.search(r"\(404\)|NoSuchKey", response.text):
+            raise NotFoundError(path)  # MLflow's proxy reports a file that S3 lacks as a failure of its own
         else:
             response.raise_for_status()
 

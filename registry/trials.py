@@ -12,6 +12,7 @@ from registry.hardware import cpu_quota, describe_host
 from registry.machine import Machine, this_machine
 from registry.manifest import CPU, Evidence, Rollout, Signature, Variant
 from registry.measure import Scorer, measure, now
+from registry.nvidia import nvidia_gpus
 from registry.providers import CUDA, DML, ENGINE_PROVIDERS, OPENVINO, Target, target_for
 from registry.selection import tolerance_on, unsuited
 from registry.session import open_session
@@ -82,6 +83,8 @@ def measure_here(
     skipped: list[str] = []
     if targets is None:
         targets, skipped = targets_here(variant, signature, this_machine(), plugins=engines.plugin_paths(plugins))
+    if variant.needs and skipped and not (machine.gpus or nvidia_gpus()):  # no package would help
+        skipped = ["there is no NVIDIA GPU here to run it"]
     evidence = []
     for target in targets:
         fitting = [sample for sample in samples if not target.outside_profile(sample.inputs)]

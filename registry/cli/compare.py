@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from registry.cli.command import Result, reports, table
+from registry.cli.device import device_option
 from registry.escape import one_line
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("first", metavar="URI")
 @click.argument("second", metavar="URI")
-@click.option("--device", default="auto", help="auto, cpu, cuda:1 and so on.")
+@device_option("auto, cpu, cuda:1 and so on.")
 @click.option("--variant", help="Run this variant of both.  [default: the best of each]")
 @click.option("--threads", type=click.IntRange(min=1), help="[default: the CPUs that this process may use]")
 @reports

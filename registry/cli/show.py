@@ -29,7 +29,7 @@ def show(uri: str) -> Result:
     manifest = bundle.manifest
     ranges = [f"{name} from {axis.min} to {axis.max}" for name, axis in manifest.signature.axes.items()]
     heading = [
-        f"{bundle.name} version {bundle.version}: {'passed' if manifest.passed else 'failed'}",
+        f"{bundle.name} version {bundle.version}: {manifest.variants['onnx'].status}",
         f"Source:  {origin(manifest.source)}",
         f"Inputs:  {', '.join([*map(_tensor, manifest.signature.inputs), *ranges])}",
         f"Outputs: {', '.join(map(_tensor, manifest.signature.outputs))}",

@@ -214,3 +214,31 @@ def test_a_closed_watch_answers_but_no_longer_follows(shelf):
 def test_bad_arguments(uri, interval):
     with pytest.raises(InputError):
         registry.watch(uri, interval=interval)
+
+
+def test_many_golden_texts_do_not_block_a_swap(shelf):
+    def many_texts(folder):
+        def change(manifest):
+            manifest["golden"][0]["texts"] = [" ".join(WORDS[2:][: 2 + n % 8] * (1 + n // 8)) for n in range(64)]
+
+        rewrite(folder, change)
+
+    shelf.add(many_texts, encoder=True)
+    with registry.watch(shelf.production, interval=NEVER, threads=2) as live:
+        shelf.add(many_texts, encoder=True, scale=1.01)
+        refreshing = threading.Thread(target=live.refresh, daemon=True)
+        refreshing.start()
+        refreshing.join(60)
+        assert live.version == 2
+
+
+def test_a_lost_prompt_is_held(shelf):
+    shelf.add(lambda folder: rewrite(folder, lambda m: m["text"].update(prompts={"query": "a "})), encoder=True)
+    with registry.watch(shelf.production, interval=NEVER) as live:
+        shelf.add(encoder=True)
+        assert "its prompt 'query' has changed or is gone" in live.refresh().error
+
+
+def test_a_mistyped_option_is_named():
+    with pytest.raises(InputError, match="no option 'varient'"):
+        registry.watch("models:/m@a", varient="onnx")

@@ -133,3 +133,18 @@ print(json.dumps(encoder.encode(["the cat"]).tolist()))
 def test_an_encoder_travels_to_a_fresh_process(folders):
     encoder = registry.Encoder(registry.load(folders / "encoder", threads=1))
     assert run_python(SPAWNED, pickle.dumps(encoder).hex())[0] == encoder.encode(["the cat"]).tolist()
+
+
+def test_what_is_bound_cannot_change_behind_the_callers_back(folders):
+    model, x = registry.load(folders / "linear", plugins=None), X.copy()
+    bound = model.bind({"x": x})
+    x *= 7
+    with pytest.raises(InputError, match="'x' is bound already"):
+        bound({"x": x})
+    np.testing.assert_array_equal(bound({})["y"], model.run({"x": X})["y"])
+
+
+@pytest.mark.parametrize("helper", ["Encoder", "Sampler"])
+def test_a_helper_wants_a_model_and_not_its_uri(helper):
+    with pytest.raises(InputError, match=f"{helper} takes a loaded model"):
+        getattr(registry, helper)("models:/m/Production")

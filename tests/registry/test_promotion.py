@@ -211,3 +211,17 @@ def test_two_rollbacks_at_once_go_back_one_version(tmp_path, monkeypatch):
         errors = [done.exception() for done in [pool.submit(registry.rollback, "m", stage="Production") for _ in "ab"]]
     assert [str(error).count("changed hands") for error in errors if error] == [1]
     assert holder("models:/m/Production") == 2
+
+
+def test_an_encoder_whose_tokenizer_does_not_load_is_refused(tmp_path):
+    def unknown_tokenizer(folder, manifest):
+        return manifest.replace(text=manifest.text.replace(tokenizer="of-a-later-release"))
+
+    add_version(tmp_path / "1", "m", encoder=True), add_version(tmp_path / "2", "m", unknown_tokenizer, encoder=True)
+    assert "load:" in refusal(2)
+
+
+@pytest.mark.parametrize("arguments", [{"stage": 1}, {"alias": 1}, {"alias": "a", "reason": None}])
+def test_arguments_that_are_not_text_are_refused(arguments):
+    with pytest.raises(InputError, match="must be strings"):
+        registry.promote("m", 1, **arguments)

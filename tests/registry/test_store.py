@@ -147,3 +147,10 @@ def test_four_processes_open_a_fresh_sqlite_store(tmp_path, monkeypatch):
     uri = f"sqlite:///{tmp_path / 'mlflow.db'}"
     assert run_python(FOUR_AT_ONCE, uri)[0] == [0] * 4
     assert len(Store(uri).client.search_registered_models()) == 4
+
+
+@pytest.mark.parametrize("password", ["hunter@two:x", "two@hunter"])
+def test_a_password_that_breaks_its_uri_is_not_shown(password):
+    with pytest.raises(InputError, match="Percent-encode") as caught:
+        Store(f"postgresql+psycopg2://user:{password}@127.0.0.1:1/db").resolve("models:/m/1")
+    assert "hunter" not in str(caught.value)
