@@ -36,6 +36,8 @@ def embed(
     output = signature.outputs[0]
     if not len(rows):
         return np.empty((0, *(size if isinstance(size, int) else 0 for size in output.shape[1:])), np.float32)
+    if len(rows) == 1:  # planning would be a noticeable share of its time
+        return run(pad(rows, signature, text))[output.name].astype(np.float32, copy=False)
     batches = plan_batches([len(row) for row in rows], _most_rows(signature), budget)
 
     def through(model: Run) -> Callable[[Array], Array]:

@@ -142,10 +142,12 @@ def main(name: str, settings: SimpleNamespace) -> None:
     encode, texts = start(settings, folder), json.loads(Path(settings.texts).read_bytes())
     np.save(folder / "vectors.npy", encode(texts))  # also the warm-up
     print(json.dumps(", ".join(f"{package} {metadata.version(package)}" for package in packages)), file=answers)
-    for _ in sys.stdin:
-        whole = seconds_for(encode, texts)
-        single = statistics.median(seconds_for(encode, [text]) for text in texts[:: max(len(texts) // 100, 1)])
-        print(json.dumps([len(texts) / whole, single * 1000]), file=answers)
+    for command in sys.stdin:
+        if command.strip() == "all":
+            print(len(texts) / seconds_for(encode, texts), file=answers)
+        else:
+            spread = texts[int(command) :: max(len(texts) // 20, 1)] or texts
+            print(1000 * statistics.median(seconds_for(encode, [text]) for text in spread), file=answers)
 
 
 if __name__ == "__main__":

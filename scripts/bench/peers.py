@@ -68,13 +68,21 @@ class Contender:
     rates: list[float] = field(default_factory=list)
     singles: list[float] = field(default_factory=list)
 
-    def run_round(self) -> None:
+    def ask(self, command: object) -> float:
         assert self.process.stdin and self.process.stdout
-        print(file=self.process.stdin, flush=True)
-        rate, single = json.loads(self.process.stdout.readline())
-        self.rates.append(rate)
-        self.singles.append(single)
-        time.sleep(0.5)  # its threads spin for a while after their last work
+        print(command, file=self.process.stdin, flush=True)
+        answer = float(self.process.stdout.readline())
+        time.sleep(0.15)  # its threads spin for a while after their last work
+        return answer
+
+
+def run_round(contenders: Sequence[Contender]) -> None:
+    """Single sentences are timed in short turns, since a machine's speed drifts by more than they differ."""
+    for one in contenders:
+        one.rates.append(one.ask("all"))
+    turns = [[one.ask(turn) for one in contenders] for turn in range(6)]
+    for one, times in zip(contenders, zip(*turns, strict=True), strict=True):
+        one.singles.append(statistics.median(times))
 
 
 def say(message: str) -> None:
@@ -195,8 +203,7 @@ def main() -> None:
         contenders = [one for one in started.values() if isinstance(one, Contender)]
         for number in range(arguments.rounds):
             say(f"Round {number + 1} of {arguments.rounds} ...")
-            for one in contenders:
-                one.run_round()
+            run_round(contenders)
     print(f"{arguments.model}, {len(texts)} texts; {host.cpu} ({', '.join(host.cpu_features)}), {threads} threads")
     print(f"Medians of {arguments.rounds} interleaved rounds, with the lowest and highest.\n")
     report(contenders, folder, [pair.score for pair in pairs])
