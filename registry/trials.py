@@ -83,7 +83,7 @@ def measure_here(
     skipped: list[str] = []
     if targets is None:
         targets, skipped = targets_here(variant, signature, this_machine(), plugins=engines.plugin_paths(plugins))
-    if variant.needs and skipped and not (machine.gpus or nvidia_gpus()):  # no package would help
+    if variant.needs and skipped and not nvidia_gpus():  # no package would help
         skipped = ["there is no NVIDIA GPU here to run it"]
     evidence = []
     for target in targets:

@@ -3,13 +3,13 @@
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
-from registry.session import open_session
 
 from registry.files import describe_folder
 from registry.gates import DEFAULT_TOLERANCES
 from registry.golden import Sample, write_golden
 from registry.manifest import MANIFEST_NAME, Axis, Manifest, Signature, Source, TensorSpec, Text, Variant
 from registry.measure import measure, now
+from registry.session import open_session
 
 WIDTH = 8
 WORDS = ["[PAD]", "[UNK]", "the", "a", "cat", "dog", "sat", "ran", "on", "mat", "far", "home"]
