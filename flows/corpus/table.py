@@ -143,7 +143,7 @@ def _preamble(rows: Sequence[list[str]]) -> tuple[int, list[str]]:
     numeric = [at for at, cells in enumerate(columns) if all(number(cell) is not None for cell in cells)]
     has_prose = any(sum(not is_label(cell) for cell in cells) > 0.8 * len(cells) for cells in columns)
     for at, cells in enumerate(rows[: min(_PREAMBLE_ROWS, len(rows) - 1)]):
-        count, labels = sum(map(bool, cells)), all(map(is_label, is_name, cells))
+        count, labels = sum(map(bool, cells)), all(map(is_label, cells))
         if any(number(cells[index]) is not None for index in numeric if index < len(cells)):
             return at, []
         names_numbers = any(index < len(cells) and cells[index] and is_name(cells[index]) for index in numeric)
