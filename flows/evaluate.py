@@ -14,14 +14,14 @@ from flows.recipe import Metric, Recipe
 from flows.rollout import golden_rollouts
 from flows.settings import Settings
 from flows.threads import torch_threads
+from registry.devices.hardware import cpu_quota, describe_host
 from registry.errors import InputError, RegistryError
+from registry.evidence.golden import Sample
+from registry.evidence.measure import Scorer, now, score, time_typical
+from registry.evidence.trials import Trial, measure_here
 from registry.files import describe_folder
-from registry.golden import Sample
-from registry.hardware import cpu_quota, describe_host
 from registry.manifest import CPU, Evidence, Rollout, Signature, Variant
-from registry.measure import Scorer, now, score, time_typical
 from registry.tensors import Feeds, Run
-from registry.trials import Trial, measure_here
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import yaml
 from mlflow.types import ColSpec, Schema, TensorSpec
 
 import registry
-from registry.golden import read_golden
+from registry.evidence.golden import read_golden
 from registry.manifest import MANIFEST_NAME, Manifest, Text
 from registry.manifest import TensorSpec as Tensor
 

@@ -15,7 +15,7 @@ from onnx_ir.passes import common as passes
 
 from flows import onnx_files
 from flows.job import Built, Job
-from registry.hardware import cpu_quota
+from registry.devices.hardware import cpu_quota
 from registry.manifest import CPU
 from registry.tensors import Feeds
 

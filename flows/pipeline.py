@@ -17,13 +17,13 @@ from flows.reuse import KEY_TAG, find_version, work_key
 from flows.rollout import with_visited_states
 from flows.settings import Settings, check_tolerances, settings_from
 from flows.tracking import export_run
-from registry.bundle import open_bundle
 from registry.errors import BundleError, GateError, InputError
+from registry.evidence.golden import write_golden
+from registry.evidence.measure import now
 from registry.files import describe_file
-from registry.golden import write_golden
 from registry.manifest import MANIFEST_NAME, File, Manifest
-from registry.measure import now
-from registry.store import Store
+from registry.storage.bundle import open_bundle
+from registry.storage.store import Store
 
 
 @dataclass(frozen=True)

@@ -15,15 +15,15 @@ from mlflow.exceptions import MlflowException
 from flows.flavors import write_flavors
 from flows.report import write_report
 from flows.tracking import MODEL_TAG, log_evidence, logged_model_name
-from registry.description import describe, report_url, verdict_tags
 from registry.errors import BundleError, InputError, RegistryError
 from registry.escape import one_line
 from registry.files import sha256_of
 from registry.manifest import MANIFEST_NAME, Manifest, parse_manifest
-from registry.reference import MANIFEST_TAG
+from registry.promotion.description import describe, report_url, verdict_tags
+from registry.storage.reference import MANIFEST_TAG
 
 if TYPE_CHECKING:
-    from registry.store import Store
+    from registry.storage.store import Store
 
 log = logging.getLogger("ortship")
 MAX_NAME_LENGTH = 200

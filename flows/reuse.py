@@ -14,7 +14,7 @@ from flows.prepare.samples import bytes_in
 from flows.recipe import Recipe
 from flows.settings import Settings
 from registry.files import sha256_of
-from registry.store import Store
+from registry.storage.store import Store
 
 KEY_TAG = "ortship.work_key"
 _LIBRARIES = (

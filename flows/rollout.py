@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from flows.job import Job
-from registry.golden import Sample
+from registry.evidence.golden import Sample
+from registry.evidence.rollout import roll_out
 from registry.manifest import Rollout
-from registry.rollout import roll_out
 from registry.tensors import Feeds, Outputs, Run
 
 

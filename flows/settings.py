@@ -7,7 +7,7 @@ from typing import Any
 from flows.engine.options import EngineOptions
 from flows.quantize.options import QuantizeOptions
 from registry.errors import InputError
-from registry.gates import DEFAULT_TOLERANCES
+from registry.evidence.gates import DEFAULT_TOLERANCES
 from registry.manifest import Precision, Tolerance
 
 # Each variant with its parent and precision, parents first.

@@ -17,13 +17,13 @@ from mlflow.tracking.context.registry import resolve_tags
 from mlflow.utils.mlflow_tags import MLFLOW_MODEL_IS_EXTERNAL, MLFLOW_PARENT_RUN_ID, MLFLOW_RUN_NAME
 from mlflow.utils.validation import MAX_PARAM_VAL_LENGTH
 
-from registry import summary
 from registry.errors import RegistryError
 from registry.escape import one_line
+from registry.evidence import summary
 from registry.manifest import Manifest
 
 if TYPE_CHECKING:
-    from registry.store import Store
+    from registry.storage.store import Store
 
 MODEL_TAG = "ortship.model"
 VARIANT_TAG = "ortship.variant"

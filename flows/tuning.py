@@ -6,7 +6,7 @@ from pathlib import Path
 from flows import onnx_files
 from flows.quantize.judge import TIE, TIMING_CONFIG, race
 from flows.quantize.search import LEAN_CONFIG
-from registry.session import open_session
+from registry.devices.session import open_session
 from registry.tensors import Feeds
 
 

@@ -17,9 +17,9 @@ from flows.quantize.qdq import build_qdq
 from flows.recipe import Recipe
 from flows.settings import LINEAGE, Settings, metric_gates, tolerance_for, with_parents
 from flows.tuning import faster_config
+from registry.evidence.trials import judged
 from registry.files import describe_folder
 from registry.manifest import Tolerance, Variant
-from registry.trials import judged
 
 
 def plan_variants(job: Job, settings: Settings) -> tuple[list[str], list[str]]:

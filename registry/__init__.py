@@ -6,28 +6,28 @@ from typing import TYPE_CHECKING, Any
 from registry.errors import MissingExtraError, RegistryError
 
 if TYPE_CHECKING:
-    from registry.comparison import compare
-    from registry.deploy import load
-    from registry.encoder import Encoder
-    from registry.live import watch
-    from registry.moves import history
-    from registry.promotion import promote, rollback
-    from registry.sampler import Sampler
-    from registry.selection import providers_for
-    from registry.session import binding_for
+    from registry.devices.selection import providers_for
+    from registry.devices.session import binding_for
+    from registry.promotion.comparison import compare
+    from registry.promotion.moves import history
+    from registry.promotion.promote import promote, rollback
+    from registry.serving.deploy import load
+    from registry.serving.encoder import Encoder
+    from registry.serving.live import watch
+    from registry.serving.sampler import Sampler
 
 # Imported on first use, so that `ortship --help` is instant and a pulled folder loads without MLflow.
 _HOMES = {
-    "load": "registry.deploy",
-    "watch": "registry.live",
-    "providers_for": "registry.selection",
-    "binding_for": "registry.session",
-    "Encoder": "registry.encoder",
-    "Sampler": "registry.sampler",
-    "promote": "registry.promotion",
-    "rollback": "registry.promotion",
-    "compare": "registry.comparison",
-    "history": "registry.moves",
+    "load": "registry.serving.deploy",
+    "watch": "registry.serving.live",
+    "providers_for": "registry.devices.selection",
+    "binding_for": "registry.devices.session",
+    "Encoder": "registry.serving.encoder",
+    "Sampler": "registry.serving.sampler",
+    "promote": "registry.promotion.promote",
+    "rollback": "registry.promotion.promote",
+    "compare": "registry.promotion.comparison",
+    "history": "registry.promotion.moves",
 }
 
 __all__ = [

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from registry.deploy import load
 from registry.errors import InputError
-from registry.model import Model
+from registry.serving.deploy import load
+from registry.serving.model import Model
 from registry.tensors import Array, Outputs
 
 
@@ -21,7 +21,7 @@ class Predictor:
     def __init__(self, model: Model) -> None:
         self._model, self._encoder = model, None
         if model.manifest.text:
-            from registry.encoder import Encoder
+            from registry.serving.encoder import Encoder
 
             self._encoder = Encoder(model)
 

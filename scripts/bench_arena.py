@@ -12,9 +12,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import registry
-from registry.bundle import open_bundle
-from registry.golden import read_golden, shape_label
-from registry.measure import nearest_typical
+from registry.evidence.golden import read_golden, shape_label
+from registry.evidence.measure import nearest_typical
+from registry.storage.bundle import open_bundle
 from registry.tensors import Feeds
 
 SECONDS = 10

@@ -26,9 +26,9 @@ from typing import Any
 PROJECT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(PROJECT))
 
-from registry.hardware import cpu_quota, describe_host  # noqa: E402
+from registry.devices.hardware import cpu_quota, describe_host  # noqa: E402
 from registry.manifest import MANIFEST_NAME, Manifest, parse_manifest  # noqa: E402
-from registry.store import Store  # noqa: E402
+from registry.storage.store import Store  # noqa: E402
 
 URI = "models:/bench@champion"
 VARIANTS = ("int8", "onnx")
@@ -73,7 +73,7 @@ print(json.dumps([statistics.median(side) for side in times]))
 """
 SWAPS = """
 import json, os, queue, sys, threading, time, registry
-from registry.store import Store
+from registry.storage.store import Store
 changes, done, client, resident, waits = queue.SimpleQueue(), threading.Event(), Store().client, [], []
 with registry.watch(sys.argv[1], variant=sys.argv[2], interval=0.1, on_change=changes.put) as live:
     def serve(encoder=registry.Encoder(live)):

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 import registry
 from flows.cli import main
 from registry.escape import one_line
-from registry.store import Store
+from registry.storage.store import Store
 from tests.support.browser import open_page
 from tests.support.bundles import register
 from tests.support.publishing import AWKWARD, AWKWARD_NAME, awkward, publish_version, searched

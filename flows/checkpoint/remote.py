@@ -10,7 +10,7 @@ from typing import Any
 from flows.checkpoint.search import checkpoints_among, is_candidate, is_pattern
 from flows.progress import step
 from registry.errors import InputError
-from registry.store import Store
+from registry.storage.store import Store
 
 _DEEPEST = 4
 

@@ -39,7 +39,7 @@ def build_engine(source: str, folder: Path | None, precision: Precision | None, 
     SOURCE is an ONNX file, whose graph sets the precision; or models:/NAME/VERSION, a stage or an alias, in which
     case a new version is registered that holds the same files and the engine.
     """
-    from registry.reference import is_reference
+    from registry.storage.reference import is_reference
 
     if is_reference(source):
         if folder is not None:
@@ -70,7 +70,7 @@ def _for_file(onnx: Path, folder: Path, options: EngineOptions) -> Result:
 
 def _for_version(uri: str, precision: Precision, options: EngineOptions) -> Result:
     from flows.engine.extend import add_engine
-    from registry.store import Store
+    from registry.storage.store import Store
 
     added = add_engine(Store(), uri, precision, options)
     bundle = added.bundle

@@ -21,7 +21,7 @@ from flows.progress import step
 from flows.recipe import Extras, Recipe
 from registry.errors import InputError
 from registry.manifest import Axis, Signature, TensorSpec
-from registry.tokenizer import Tokenizer
+from registry.serving.tokenizer import Tokenizer
 
 log = logging.getLogger("ortship")
 

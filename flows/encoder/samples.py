@@ -8,12 +8,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from registry.batching import TOKEN_BUDGET, pad, plan_batches
-from registry.encoder import choose_prompt, mark_prompt
 from registry.errors import InputError
 from registry.manifest import Signature
+from registry.serving.batching import TOKEN_BUDGET, pad, plan_batches
+from registry.serving.encoder import choose_prompt, mark_prompt
+from registry.serving.tokenizer import Tokenizer
 from registry.tensors import Feeds
-from registry.tokenizer import Tokenizer
 
 MAX_BATCH = 128
 ENOUGH = 100  # rows in a set, for its mean to mean something

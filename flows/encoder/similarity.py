@@ -5,10 +5,10 @@ from scipy.stats import spearmanr
 
 from flows.corpus.pairs import Pairs
 from flows.recipe import Metric
-from registry.encoder import choose_prompt, encode_texts
 from registry.manifest import Signature, Tolerance
+from registry.serving.encoder import choose_prompt, encode_texts
+from registry.serving.tokenizer import Tokenizer
 from registry.tensors import Run
-from registry.tokenizer import Tokenizer
 
 # In points. fp32 needs no such gate: its parity leaves only ties to reorder.
 SPEARMAN_TOLERANCES = dict.fromkeys(("fp16", "int8"), Tolerance(metric_drop=0.5))

@@ -12,8 +12,8 @@ from flows.encoder.layout import Layout, cannot_reproduce
 from flows.encoder.source import read_json
 from registry.errors import ExportError
 from registry.manifest import Text
-from registry.mecab import DICTIONARIES
-from registry.tokenizer import CHECK_FILE, TOKENIZER_FILE, Tokenizer, build_tokenizer
+from registry.serving.mecab import DICTIONARIES
+from registry.serving.tokenizer import CHECK_FILE, TOKENIZER_FILE, Tokenizer, build_tokenizer
 
 # Model-written, to exercise what tokenizers disagree on. They are also replayed when a bundle's tokenizer loads.
 _AWKWARD = (

@@ -14,11 +14,11 @@ from typing import Any, Literal
 from flows.engine.options import EngineOptions
 from flows.engine.wrapper import write_wrapper
 from flows.job import Built
-from registry.engines import profile_shapes
+from registry.devices.engines import profile_shapes
+from registry.devices.hardware import system_name
+from registry.devices.nvidia import Gpu, nvidia_gpus
 from registry.errors import ExportError, InputError, MissingExtraError, RegistryError
-from registry.hardware import system_name
 from registry.manifest import Axis, EngineNeeds, Signature
-from registry.nvidia import Gpu, nvidia_gpus
 
 Runtime = Literal["tensorrt", "tensorrt-rtx"]
 LOG_NAME = "build.log"

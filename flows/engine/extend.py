@@ -15,17 +15,17 @@ from flows.progress import step
 from flows.publish import publish
 from flows.settings import LINEAGE, tolerance_for
 from flows.tracking import export_run
-from registry.attached import TAG_PREFIX
-from registry.bundle import Bundle, open_bundle
-from registry.description import refresh
 from registry.errors import ExportError, GateError, InputError
+from registry.evidence.attached import TAG_PREFIX
+from registry.evidence.golden import Sample, read_golden
+from registry.evidence.measure import now
+from registry.evidence.trials import judged, measure_here
+from registry.evidence.verify import stored_manifest
 from registry.files import describe_folder
-from registry.golden import Sample, read_golden
 from registry.manifest import MANIFEST_NAME, Manifest, Precision, Tolerance, Variant
-from registry.measure import now
-from registry.store import Store
-from registry.trials import judged, measure_here
-from registry.verify import stored_manifest
+from registry.promotion.description import refresh
+from registry.storage.bundle import Bundle, open_bundle
+from registry.storage.store import Store
 
 EXTENDS_TAG = "ortship.extends"
 

@@ -5,10 +5,10 @@ from pathlib import Path
 from flows.engine.build import LOG_NAME, build_engine, engine_profile, runtime_here
 from flows.engine.options import EngineOptions
 from flows.job import Built
-from registry.engines import profile_shapes
+from registry.devices.engines import profile_shapes
 from registry.errors import BundleError, ExportError, InputError
 from registry.manifest import Signature, TensorSpec
-from registry.onnx_scan import read_signature
+from registry.storage.onnx_scan import read_signature
 
 
 def engine_from_file(onnx: Path, folder: Path, options: EngineOptions) -> Built:

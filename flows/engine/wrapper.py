@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from registry.devices.providers import ENGINE_PROVIDERS
 from registry.manifest import EngineNeeds, Signature, TensorSpec
-from registry.providers import ENGINE_PROVIDERS
 
 
 def write_wrapper(path: Path, engine_name: str, signature: Signature, needs: EngineNeeds) -> None:

@@ -13,10 +13,10 @@ from flows.prepare.axes import axes_of, label, sizes_of
 from flows.prepare.derive import study
 from flows.prepare.samples import bytes_in
 from registry.errors import InputError
-from registry.gates import FP32_REL_L2, parity_failures
-from registry.golden import Sample
+from registry.evidence.gates import FP32_REL_L2, parity_failures
+from registry.evidence.golden import Sample
+from registry.evidence.parity import IncomparableError, compare, row_errors, summarize
 from registry.manifest import Tolerance
-from registry.parity import IncomparableError, compare, row_errors, summarize
 from registry.tensors import Feeds, Outputs, Run
 
 _SLOW_CALL_SECONDS = 0.5  # past this, larger inputs are not tried

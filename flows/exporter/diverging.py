@@ -17,7 +17,7 @@ import torch
 from flows import onnx_files
 from flows.prepare.flat import Flat, leaves
 from flows.prepare.isolation import working_copy
-from registry.session import open_session
+from registry.devices.session import open_session
 from registry.tensors import Array, Feeds
 
 _MOST_BYTES = 256 * 2**20  # of the layers' tensors; the graph's own come to several times that

@@ -19,10 +19,10 @@ from flows.job import Built, Job
 from flows.prepare.flat import Flat
 from flows.progress import log
 from flows.settings import EXPORTERS, OLDEST_OPSET
+from registry.devices.session import open_session
 from registry.errors import ExportError, InputError, RegistryError
-from registry.golden import Sample
+from registry.evidence.golden import Sample
 from registry.manifest import Tolerance
-from registry.session import open_session
 
 DEFAULT_OPSET = 18
 _ADVICE = (

@@ -14,8 +14,8 @@ from flows.prepare.axes import BATCH, Axes, names_of, sizes_of
 from flows.prepare.derive import study
 from flows.prepare.samples import Layout
 from flows.prepare.trials import Trials
+from registry.devices.session import open_session
 from registry.errors import InputError, RegistryError
-from registry.session import open_session
 from registry.tensors import Feeds, Outputs, Run
 
 _ROWS_A_SAMPLE = 8

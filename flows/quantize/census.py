@@ -7,9 +7,9 @@ from pathlib import Path
 
 import onnxruntime as ort
 
+from registry.devices.providers import Target
+from registry.devices.session import session_options
 from registry.manifest import CPU
-from registry.providers import Target
-from registry.session import session_options
 from registry.tensors import Feeds
 
 _EVENT = re.compile(r'"dur" ?: ?(\d+).*?"name" ?: ?"(.*)_kernel_time".*"op_name" ?: ?"(\w+)"')

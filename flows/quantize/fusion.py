@@ -13,8 +13,8 @@ from flows.quantize.graph import running
 from flows.quantize.judge import TIMING_CONFIG, time_beside
 from flows.quantize.sites import find_sites
 from registry.errors import ExportError
-from registry.golden import Sample
-from registry.parity import compare
+from registry.evidence.golden import Sample
+from registry.evidence.parity import compare
 from registry.tensors import Feeds
 
 log = logging.getLogger("ortship")

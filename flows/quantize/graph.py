@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from flows import onnx_files
-from registry.session import open_session
+from registry.devices.session import open_session
 from registry.tensors import Array, Run
 
 MICROSOFT = "com.microsoft"

@@ -8,10 +8,10 @@ import numpy as np
 
 from flows.job import Job
 from flows.rollout import visit
-from registry.golden import Sample
+from registry.evidence.golden import Sample
+from registry.evidence.parity import compare, row_errors, summarize
+from registry.evidence.rollout import roll_out
 from registry.manifest import Parity, Rollout, Tolerance
-from registry.parity import compare, row_errors, summarize
-from registry.rollout import roll_out
 from registry.tensors import Feeds, Run
 
 # An idle session's threads spin for a while, which would slow the one that is timed beside it.

@@ -19,9 +19,9 @@ from flows.quantize.rewrite import write_plan, write_site
 from flows.quantize.sensitivity import hard_and_ordinary, measure_harm
 from flows.quantize.sites import Site
 from flows.quantize.weights import Mode
-from registry.golden import Sample
+from registry.devices.session import open_session
+from registry.evidence.golden import Sample
 from registry.manifest import Parity, Rollout, Tolerance
-from registry.session import open_session
 from registry.tensors import Feeds, Run
 
 log = logging.getLogger("ortship")

@@ -12,8 +12,8 @@ from flows.quantize.graph import Editor, running
 from flows.quantize.judge import Fidelity
 from flows.quantize.rewrite import Writer
 from flows.quantize.sites import Site
-from registry.golden import Sample
-from registry.parity import row_errors
+from registry.evidence.golden import Sample
+from registry.evidence.parity import row_errors
 from registry.tensors import Feeds, Outputs
 
 _SWITCHES = "ortship_switches"

@@ -10,11 +10,11 @@ from markupsafe import Markup
 
 from flows.report import chart as frame
 from flows.report.chart import Chart, Series, chart
-from registry import summary
-from registry.description import REPORT_NAME
 from registry.escape import printable
+from registry.evidence import summary
+from registry.evidence.summary import Row
 from registry.manifest import Host, Latency, Manifest, Variant
-from registry.summary import Row
+from registry.promotion.description import REPORT_NAME
 
 _GREY, _BLUE, _GREEN, _RED = "#5a6572", "#1f66ad", "#1a7f4b", "#c0362c"
 _COLOURS = (_GREY, _BLUE, _GREEN, "#b2600a", "#7a4bb3", "#0d7f8c", "#a8327d")  # by a variant's place in the table

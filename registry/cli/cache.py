@@ -12,7 +12,7 @@ from registry.cli.command import Result, reports, table
 if TYPE_CHECKING:
     from rich.table import Table
 
-    from registry.pruning import Cached
+    from registry.storage.pruning import Cached
 
 
 @click.command("cache")
@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 @reports
 def cache(action: str, keep_days: float, dry_run: bool) -> Result:
     """List the cached versions, or prune those that nobody needs."""
-    from registry.cache import cache_home, explaining_write_errors
-    from registry.pruning import list_cached, prune
+    from registry.storage.cache import cache_home, explaining_write_errors
+    from registry.storage.pruning import list_cached, prune
 
     home = cache_home()
     if action == "list":
@@ -49,7 +49,7 @@ def _bytes(entries: list[Cached]) -> int:
 
 
 def _count(entries: list[Cached]) -> str:
-    from registry.summary import size
+    from registry.evidence.summary import size
 
     return f"{len(entries)} {'entry' if len(entries) == 1 else 'entries'}" + (
         f", {size(_bytes(entries))}" if entries else ""
@@ -68,7 +68,7 @@ def _json(entry: Cached) -> dict[str, Any]:
 
 
 def _table(entries: list[Cached]) -> list[Table]:
-    from registry.summary import size
+    from registry.evidence.summary import size
 
     rows = [
         (

@@ -13,7 +13,7 @@ from registry.cli.device import device_option
 from registry.escape import one_line
 
 if TYPE_CHECKING:
-    from registry.comparison import Comparison
+    from registry.promotion.comparison import Comparison
 
 
 @click.command()
@@ -28,7 +28,8 @@ def compare(first: str, second: str, **options: Any) -> Result:
 
     A URI is models:/NAME/STAGE, models:/NAME@ALIAS, models:/NAME/VERSION or a pulled folder.
     """
-    from registry import comparison, summary
+    from registry.evidence import summary
+    from registry.promotion import comparison
 
     found = comparison.compare(first, second, **options)
     sides = (found.first, found.second)
@@ -47,7 +48,7 @@ def compare(first: str, second: str, **options: Any) -> Result:
 
 
 def _findings(found: Comparison) -> Iterator[str]:
-    from registry import summary
+    from registry.evidence import summary
 
     if timing := found.timing:
         yield (

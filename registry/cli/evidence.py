@@ -21,7 +21,7 @@ def evidence_json(name: str, version: int, manifest: Manifest) -> dict[str, Any]
 
 
 def evidence_lines(manifest: Manifest) -> list[str | Table]:
-    from registry import summary
+    from registry.evidence import summary
 
     rows = summary.rows(manifest)
     beyond_cpu = any(row.provider not in ("", "torch", "CPU") for row in rows)

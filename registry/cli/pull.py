@@ -14,9 +14,9 @@ from registry.cli.command import Result, reports, table
 @reports
 def pull(uri: str, folder: Path, variants: str) -> Result:
     """Write a version into a folder that loads with no registry."""
-    from registry import pull as pulling
-    from registry.bundle import open_bundle
-    from registry.summary import size
+    from registry.evidence.summary import size
+    from registry.storage import pull as pulling
+    from registry.storage.bundle import open_bundle
 
     bundle = open_bundle(uri)
     pulled, files = pulling.pull(bundle, folder, uri, [name.strip() for name in variants.split(",") if name.strip()])

@@ -22,8 +22,8 @@ def show(uri: str) -> Result:
 
     URI is models:/NAME/STAGE, models:/NAME@ALIAS, models:/NAME/VERSION or a pulled folder.
     """
-    from registry.bundle import open_bundle
-    from registry.summary import origin
+    from registry.evidence.summary import origin
+    from registry.storage.bundle import open_bundle
 
     bundle = open_bundle(uri)
     manifest = bundle.manifest

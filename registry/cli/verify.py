@@ -14,8 +14,8 @@ from registry.escape import one_line
 if TYPE_CHECKING:
     from rich.table import Table
 
+    from registry.evidence.verify import Verification
     from registry.manifest import Manifest
-    from registry.verify import Verification
 
 
 @click.command()
@@ -34,13 +34,13 @@ def verify(
     Run it where the GPU is: an engine or fp16 is chosen for a GPU only after it has passed on that provider.
     The bundle does not change. The exit status is 1 where onnx fails here.
     """
-    from registry import verify as verifying
-    from registry.bundle import open_bundle
-    from registry.reference import is_reference
+    from registry.evidence import verify as verifying
+    from registry.storage.bundle import open_bundle
+    from registry.storage.reference import is_reference
 
     store = None
     if is_reference(uri):
-        from registry.store import Store
+        from registry.storage.store import Store
 
         store = Store()
     bundle = open_bundle(uri, store=store)
@@ -59,8 +59,8 @@ def verify(
 
 
 def _lines(manifest: Manifest, found: Verification) -> list[str | Table]:
-    from registry import summary
-    from registry.providers import device_name
+    from registry.devices.providers import device_name
+    from registry.evidence import summary
 
     figures = {"rel_l2_worst": "rel L2", "cosine_mean": "cosine", "rollout_rel_l2": "rollout", "p50_ms": "p50"}
     if manifest.rollout is None:

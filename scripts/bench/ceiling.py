@@ -14,9 +14,9 @@ import onnx_ir as ir
 
 from flows import onnx_files
 from flows.quantize.census import profile_kernels
-from registry.hardware import cpu_quota
+from registry.devices.hardware import cpu_quota
+from registry.devices.session import open_session
 from registry.manifest import MANIFEST_NAME, parse_manifest
-from registry.session import open_session
 
 _ROWS, _INPUTS, _OUTPUTS = 512, 1536, 384
 

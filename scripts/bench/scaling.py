@@ -15,9 +15,9 @@ from flows import onnx_files
 from flows.corpus.sentences import read_sentences
 from flows.quantize.calibrated import calibrate
 from flows.quantize.sites import find_sites
-from registry.batching import pad, plan_batches
 from registry.manifest import MANIFEST_NAME, parse_manifest
-from registry.tokenizer import load_tokenizer
+from registry.serving.batching import pad, plan_batches
+from registry.serving.tokenizer import load_tokenizer
 
 
 def calibration_megabytes(root: Path, texts: list[str], method: str) -> float:

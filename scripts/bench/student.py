@@ -14,8 +14,8 @@ import registry
 from flows.checkpoint import read_checkpoint
 from flows.student.model import MELS
 from flows.student.weights import load_student
-from registry.parity import compare
-from registry.rollout import roll_out
+from registry.evidence.parity import compare
+from registry.evidence.rollout import roll_out
 from registry.tensors import Feeds, Outputs
 from scripts.bench.peers import spread
 

@@ -9,7 +9,7 @@ from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
 
 from flows.half import write_fp16
-from registry.session import open_session
+from registry.devices.session import open_session
 from tests.support.devices import save_graph
 
 RANDOM = np.random.default_rng(0)

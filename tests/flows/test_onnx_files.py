@@ -3,8 +3,8 @@ import onnx_ir as ir
 import pytest
 
 from flows import onnx_files
+from registry.devices.session import open_session
 from registry.errors import InputError
-from registry.session import open_session
 
 WEIGHT = np.arange(32 * 32, dtype=np.float32).reshape(32, 32)
 

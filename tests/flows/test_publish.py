@@ -13,7 +13,7 @@ import registry
 from flows.publish import check_name, keep_evidence
 from flows.tracking import export_run
 from registry.errors import BundleError, InputError
-from registry.store import Store
+from registry.storage.store import Store
 from tests.support.bundles import feeds, register, write_bundle
 from tests.support.publishing import AWKWARD_NAME, awkward, publish_folder, publish_version, searched
 

@@ -5,7 +5,7 @@ from flows.cli.entry_point import from_parameters
 from flows.cli.options import parse_tolerances
 from flows.settings import Settings, settings_from, tolerance_for, with_parents
 from registry.errors import InputError
-from registry.gates import DEFAULT_TOLERANCES
+from registry.evidence.gates import DEFAULT_TOLERANCES
 from registry.manifest import Tolerance
 
 

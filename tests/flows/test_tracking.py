@@ -2,7 +2,7 @@ import mlflow
 import pytest
 
 from flows.tracking import export_run
-from registry.store import Store
+from registry.storage.store import Store
 from tests.support.bundles import register
 
 pytestmark = pytest.mark.usefixtures("store")

@@ -18,8 +18,8 @@ import pytest
 import requests
 
 import registry
-from registry.gates import parity_failures
-from registry.parity import compare
+from registry.evidence.gates import parity_failures
+from registry.evidence.parity import compare
 from tests.support.bundles import WORDS, register
 from tests.support.needs import require
 from tests.support.stores import free_port

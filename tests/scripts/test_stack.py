@@ -14,7 +14,7 @@ from mlflow import MlflowClient
 import registry
 from flows.cli import main
 from registry.errors import OutageError
-from registry.store import Store
+from registry.storage.store import Store
 from scripts import stack as team
 from tests.support.bundles import register
 from tests.support.needs import require

@@ -4,12 +4,12 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from registry.devices.session import open_session
+from registry.evidence.gates import DEFAULT_TOLERANCES
+from registry.evidence.golden import Sample, write_golden
+from registry.evidence.measure import measure, now
 from registry.files import describe_folder
-from registry.gates import DEFAULT_TOLERANCES
-from registry.golden import Sample, write_golden
 from registry.manifest import MANIFEST_NAME, Axis, Manifest, Signature, Source, TensorSpec, Text, Variant
-from registry.measure import measure, now
-from registry.session import open_session
 
 WIDTH = 8
 WORDS = ["[PAD]", "[UNK]", "the", "a", "cat", "dog", "sat", "ran", "on", "mat", "far", "home"]
@@ -80,7 +80,7 @@ def register(folder, name, **bundle):
     """Write a bundle and publish it to the store that the environment names; return its version number."""
     from flows.publish import publish
     from flows.tracking import export_run
-    from registry.store import Store
+    from registry.storage.store import Store
 
     write_bundle(folder, **bundle)
     store = Store()

@@ -7,8 +7,8 @@ from torch import nn
 from flows import Recipe
 from flows.exporter.onnx import export_onnx
 from flows.prepare import prepare
-from registry.gates import DEFAULT_TOLERANCES
-from registry.session import open_session
+from registry.devices.session import open_session
+from registry.evidence.gates import DEFAULT_TOLERANCES
 
 
 class Around(nn.Module):

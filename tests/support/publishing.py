@@ -8,11 +8,11 @@ from onnx import helper, numpy_helper
 
 from flows.publish import publish
 from flows.tracking import export_run
-from registry import comparison
 from registry.files import describe_folder, sha256_of
 from registry.manifest import MANIFEST_NAME, Candidate, Source, WorstSample, parse_manifest
-from registry.reference import MANIFEST_TAG
-from registry.store import Store
+from registry.promotion import comparison
+from registry.storage.reference import MANIFEST_TAG
+from registry.storage.store import Store
 from tests.support.bundles import WIDTH, write_bundle
 
 AWKWARD = (

@@ -7,9 +7,9 @@ from torch import nn
 from flows.exporter.onnx import export_onnx
 from flows.prepare import prepare
 from flows.recipe import Recipe
-from registry.gates import DEFAULT_TOLERANCES
-from registry.parity import compare
-from registry.session import open_session
+from registry.devices.session import open_session
+from registry.evidence.gates import DEFAULT_TOLERANCES
+from registry.evidence.parity import compare
 
 BAR = DEFAULT_TOLERANCES["int8"]
 

@@ -11,8 +11,8 @@ import pytest
 
 from registry.files import describe_file, sha256_of
 from registry.manifest import MANIFEST_NAME, parse_manifest
-from registry.reference import MANIFEST_TAG
-from registry.store import Store
+from registry.storage.reference import MANIFEST_TAG
+from registry.storage.store import Store
 from tests.support.bundles import feeds, weights, write_bundle
 
 PROJECT = Path(__file__).parents[2]

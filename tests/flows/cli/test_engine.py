@@ -10,8 +10,8 @@ from click.testing import CliRunner
 
 import registry
 from flows.cli import main
-from registry.bundle import open_bundle
-from registry.store import Store
+from registry.storage.bundle import open_bundle
+from registry.storage.store import Store
 from tests.support.bundles import register
 from tests.support.devices import save_graph
 from tests.support.needs import require

@@ -11,7 +11,7 @@ from flows.engine.options import EngineOptions
 from flows.half import write_fp16
 from registry.errors import RegistryError
 from registry.manifest import Axis, Signature, TensorSpec
-from registry.onnx_scan import read_signature, side_files
+from registry.storage.onnx_scan import read_signature, side_files
 from tests.support.devices import A10, H100, save_graph
 from tests.support.needs import require
 

@@ -11,8 +11,8 @@ from torch import nn
 from flows import Recipe, Tolerance, onnx_files
 from flows.exporter.onnx import export_onnx
 from flows.prepare import prepare
+from registry.devices.session import open_session
 from registry.errors import ExportError, InputError
-from registry.session import open_session
 from tests.support.modules import Around, Tagger, assert_matches, exported, sentences, sequences
 
 EXPORTERS = ["torchscript", "dynamo"]

@@ -5,7 +5,7 @@ from flows import onnx_files
 from flows.quantize import fusion
 from flows.quantize.graph import running
 from flows.quantize.judge import reference_samples
-from registry.parity import compare
+from registry.evidence.parity import compare
 from tests.support.quantizing import Attention, exported, normal, padded_mask, seeded
 
 

@@ -11,7 +11,7 @@ from flows import onnx_files
 from flows.cli.quantize_options import quantize_options
 from flows.quantize.int8 import build_int8
 from flows.quantize.options import QuantizeOptions
-from registry.gates import parity_failures
+from registry.evidence.gates import parity_failures
 from registry.manifest import Tolerance
 from tests.support.quantizing import BAR, exported, held_out_parity, normal, runner, seeded
 

@@ -3,7 +3,7 @@ import pytest
 
 from flows.quantize.options import QuantizeOptions
 from flows.quantize.qdq import build_qdq
-from registry.gates import parity_failures
+from registry.evidence.gates import parity_failures
 from registry.manifest import Tolerance
 from tests.support.quantizing import BAR, held_out_parity
 

@@ -1,0 +1,1 @@
+"""From a host and a variant to an open ONNX Runtime session."""

@@ -1,0 +1,112 @@
+"""Whether a stored engine fits this host, and the TensorRT target for a stored engine or for one built at load."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path, PurePath
+
+from registry.devices.machine import Machine
+from registry.devices.providers import ENGINE_PROVIDERS, TENSORRT, Shape, Target, device_name, target_for
+from registry.errors import InputError
+from registry.evidence.attached import files_digest
+from registry.evidence.golden import REPLAYED
+from registry.manifest import Axis, EngineNeeds, GoldenFile, Manifest, Signature, Variant
+from registry.storage.cache import cache_home
+
+AMPERE = 80
+
+
+def profile_shapes(signature: Signature, profile: Mapping[str, Axis]) -> dict[str, tuple[Shape, Shape, Shape]]:
+    """The least, typical and greatest shape of every input that has a dynamic axis."""
+    axes = {**signature.axes, **profile}
+
+    def at(shape: Sequence[int | str], bound: str) -> Shape:
+        return tuple(getattr(axes[size], bound) if isinstance(size, str) else size for size in shape)
+
+    dynamic = [spec for spec in signature.inputs if any(isinstance(size, str) for size in spec.shape)]
+    if missing := sorted({size for spec in dynamic for size in spec.shape if isinstance(size, str)} - set(axes)):
+        flags = " ".join(f"--profile {axis}=MIN:OPT:MAX" for axis in missing)
+        raise InputError(f"An engine needs the range of every dynamic axis. Add: {flags}")
+    return {spec.name: (at(spec.shape, "min"), at(spec.shape, "opt"), at(spec.shape, "max")) for spec in dynamic}
+
+
+def plugin_paths(plugins: Sequence[str | os.PathLike[str]] | None) -> tuple[str, ...]:
+    plugins = plugins or ()
+    if isinstance(plugins, str | os.PathLike):
+        raise InputError(f"plugins= takes a list of library paths, as in [{str(plugins)!r}].")
+    if missing := [str(path) for path in plugins if not Path(path).is_file()]:
+        raise InputError(f"There is no plugin library at {missing[0]}.")
+    return tuple(str(Path(path).absolute()) for path in plugins)
+
+
+def misfit(needs: EngineNeeds, machine: Machine, device_id: int, plugins: Sequence[str]) -> str | None:
+    """Why an engine cannot run on this host, if it cannot."""
+    provider = ENGINE_PROVIDERS[needs.runtime]
+    if obstacle := machine.obstacle(provider, device_id):
+        return obstacle
+    if needs.system and needs.system != machine.system:
+        return f"it was built for {needs.system} and this is {machine.system}"
+    if not _runs_on_release(needs, here := machine.runtimes.get(provider, "unknown")):
+        return f"it was built with {needs.runtime} {needs.version} and this host has {here}"
+    gpu = machine.gpus[device_id]
+    if gpu.architecture not in needs.architectures and not (needs.hardware_compatible and gpu.architecture >= AMPERE):
+        return f"it was built for SM {', '.join(map(str, needs.architectures))} and {gpu.name} is SM {gpu.architecture}"
+    if unnamed := sorted(set(needs.plugins) - {PurePath(path).name for path in plugins}):
+        return f"it needs the plugin libraries {unnamed}, which load only when named in plugins= or --plugin"
+    return None
+
+
+def stored_engine_target(needs: EngineNeeds, signature: Signature, device_id: int, plugins: Sequence[str]) -> Target:
+    return _target(ENGINE_PROVIDERS[needs.runtime], device_id, {}, profile_shapes(signature, needs.profile), plugins)
+
+
+def build_at_load_target(
+    variant: Variant, signature: Signature, provider: str, machine: Machine, device_id: int, plugins: Sequence[str]
+) -> Target:
+    """TensorRT builds from the ONNX. Its cache does not tell weights apart, so each model gets a folder of its own."""
+    release = f"{device_name(provider)}-{machine.runtimes.get(provider)}"
+    cache = cache_home() / "tensorrt" / f"{files_digest(variant)}-{release}"
+    shapes = profile_shapes(signature, {})
+    if provider == TENSORRT:
+        prefix = "trt"
+        options = {"trt_engine_cache_enable": "True", "trt_engine_cache_path": str(cache)}
+        options |= {"trt_timing_cache_enable": "True", "trt_timing_cache_path": str(cache)}
+    else:
+        prefix, options = "nv", {"nv_runtime_cache_path": str(cache)}
+    for index, bound in enumerate(("min", "opt", "max") if shapes else ()):
+        listed = (f"{name}:{'x'.join(map(str, three[index]))}" for name, three in shapes.items())
+        options[f"{prefix}_profile_{bound}_shapes"] = ",".join(listed)
+    return _target(provider, device_id, options, shapes, plugins)
+
+
+def golden_to_replay(manifest: Manifest, variant: Variant) -> tuple[GoldenFile, ...]:
+    """The usual few samples; for an engine with a narrower profile, the smallest that lie within it."""
+    profile = variant.needs.profile if variant.needs else {}
+    within = [entry for entry in manifest.golden if within_profile(entry, profile)]
+    usual = tuple(entry for entry in within if entry.replay)
+    return usual or tuple(sorted(within, key=lambda entry: entry.file.size)[:REPLAYED])
+
+
+def within_profile(entry: GoldenFile, profile: Mapping[str, Axis]) -> bool:
+    return all(profile[axis].min <= size <= profile[axis].max for axis, size in entry.sizes.items() if axis in profile)
+
+
+def _target(
+    provider: str,
+    device_id: int,
+    options: Mapping[str, str],
+    shapes: Mapping[str, tuple[Shape, Shape, Shape]],
+    plugins: Sequence[str],
+) -> Target:
+    if plugins and provider == TENSORRT:
+        options = {**options, "trt_extra_plugin_lib_paths": ";".join(plugins)}
+    limits = {name: (least, most) for name, (least, _, most) in shapes.items()}
+    return replace(target_for(provider, device_id, options), limits=limits, plugins=tuple(plugins))
+
+
+def _runs_on_release(needs: EngineNeeds, here: str) -> bool:
+    """An engine runs on the release that built it; a version-compatible one on later ones of that major too."""
+    built, found = ([int(part) for part in text.split(".") if part.isdecimal()] for text in (needs.version, here))
+    if needs.version_compatible:
+        return bool(found) and built[:1] == found[:1] and built <= found
+    return bool(found) and built == found

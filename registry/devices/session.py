@@ -1,0 +1,238 @@
+"""Open an ONNX Runtime session on the provider that was asked for, or raise. Evidence and serving both come here."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnxruntime as ort
+
+from registry.devices.arena import Traffic, request_size
+from registry.devices.hardware import cpu_quota, describe_host
+from registry.devices.machine import plugin_devices, runtime_version, this_machine
+from registry.devices.providers import (
+    CUDA,
+    DML,
+    NVIDIA_PROVIDERS,
+    TENSORRT,
+    Target,
+    arenas_to_shrink,
+    binding_device,
+    device_id_in,
+    device_name,
+)
+from registry.errors import BundleError, DeviceError, InputError
+from registry.manifest import CPU, Host
+from registry.tensors import Feeds, Outputs, Run
+
+SHRINKAGE = "memory.enable_memory_arena_shrinkage"
+_CPU_FUSIONS = "optimization.disable_specified_optimizers"  # chosen by a race on the CPU; on a GPU they help
+
+# A manifest is untrusted, and other session settings name files to read or write. These only steer the arithmetic.
+ALLOWED_CONFIG = frozenset(
+    {
+        _CPU_FUSIONS,
+        "optimization.enable_gelu_approximation",
+        "session.disable_prepacking",
+        "session.disable_quant_qdq",
+        "session.dynamic_block_base",
+        "session.enable_quant_qdq_cleanup",
+        "session.force_spinning_stop",
+        "session.intra_op.allow_spinning",
+        "session.qdq_matmulnbits_accuracy_level",
+        "session.qdqisint8allowed",
+        "session.set_denormal_as_zero",
+        "session.x64quantprecision",
+    }
+)
+
+
+class Binding(NamedTuple):
+    """Where a session's tensors live, and the options to run it with."""
+
+    device_type: str
+    device_id: int
+    run_options: ort.RunOptions
+
+
+@dataclass(frozen=True, eq=False)
+class Session:
+    ort: Any  # the InferenceSession
+    target: Target
+    threads: int
+    device_type: str
+    device_id: int
+    run_options: Any  # they shrink the arena; `run` passes them only where the traffic calls for that
+    outputs: list[str]
+    traffic: Traffic = field(default_factory=Traffic)
+
+    @property
+    def provider(self) -> str:
+        return self.target.provider
+
+    @property
+    def host(self) -> Host:
+        host = describe_host(self.threads, self.device_id if self.device_type == "cuda" else None)
+        version = runtime_version(self.provider)
+        return host.replace(libraries=host.libraries | {device_name(self.provider): version}) if version else host
+
+    def run(self, feeds: Feeds) -> Outputs:
+        if self.target.limits:
+            self._check_profile(feeds)
+        options = self._options_for(request_size(feeds))
+        return dict(zip(self.outputs, self.ort.run(self.outputs, feeds, options), strict=True))
+
+    def bind(self, constants: Feeds) -> Run:
+        """Copy `constants` to the device once. The result takes the other inputs, from one thread at a time."""
+        self._check_profile(constants)
+        binding = self.ort.io_binding()
+        for name, array in constants.items():
+            # ONNX Runtime moves it now to the device whose nodes read it; on the CPU it keeps our copy.
+            binding.bind_cpu_input(name, np.array(array, order="C"))
+
+        def run(feeds: Feeds) -> Outputs:
+            self._check_profile(feeds)
+            for name, array in feeds.items():
+                binding.bind_cpu_input(name, np.asarray(array, order="C"))
+            for name in self.outputs:
+                binding.bind_output(name, self.device_type, self.device_id)
+            self.ort.run_with_iobinding(binding, self._options_for(request_size(constants) + request_size(feeds)))
+            return dict(zip(self.outputs, binding.copy_outputs_to_cpu(), strict=True))
+
+        return run
+
+    def _options_for(self, size: int) -> Any:
+        return self.run_options if self.traffic.calls_for_shrinking(size) else None
+
+    def _check_profile(self, feeds: Feeds) -> None:
+        if outside := self.target.outside_profile(feeds):
+            raise InputError(f"{outside}. Split the request, or build an engine with a wider --profile.")
+
+
+def open_session(
+    model: Path | bytes,
+    target: Target | None = None,
+    *,
+    threads: int | None = None,
+    config: Mapping[str, str] | None = None,
+    arena: bool = True,
+    shrink_arena: bool = True,
+) -> Session:
+    """Raises DeviceError where the provider does not open, and BundleError where the CPU rejects the model."""
+    target = target or Target()
+    if threads is not None and (type(threads) is not int or not 1 <= threads <= 1024):
+        raise InputError(f"threads must be a whole number from 1 to 1024, not {threads!r}.")
+    threads = threads or cpu_quota()
+    options = session_options(target, threads, config or {}, arena)
+    if target.provider == CPU:
+        session = _open_on_cpu(model, target, options)
+    else:
+        session = _open_on_device(model, target, options)
+    binding = binding_for(session, device_id=target.device_id, shrink_arena=shrink_arena)
+    return Session(session, target, threads, *binding, [output.name for output in session.get_outputs()])
+
+
+def binding_for(session: ort.InferenceSession, *, device_id: int | None = None, shrink_arena: bool = True) -> Binding:
+    """The device for I/O binding and the run options that suit a session, by the provider that really opened.
+
+    DirectML does not report its adapter: pass the `device_id` that the session was opened with.
+    """
+    provider = session.get_providers()[0]
+    reported = session.get_provider_options().get(provider, {})
+    number = device_id_in(reported) if "device_id" in reported else device_id or 0
+    run_options = ort.RunOptions()
+    arenas = arenas_to_shrink(provider, number, session.get_session_options().enable_cpu_mem_arena)
+    if shrink_arena and arenas:
+        run_options.add_run_config_entry(SHRINKAGE, arenas)
+    return Binding(*binding_device(provider, number), run_options)
+
+
+def session_options(target: Target, threads: int, config: Mapping[str, str], arena: bool) -> ort.SessionOptions:
+    if unknown := sorted(set(config) - ALLOWED_CONFIG):
+        raise BundleError(f"The variant asks for session settings that are not allowed: {unknown}. Upgrade ortship.")
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads  # left at 0, ONNX Runtime pins workers outside the affinity mask
+    options.enable_cpu_mem_arena = arena
+    options.log_severity_level = 3
+    if target.provider != CPU:
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    if DML in dict(target.providers):
+        options.enable_mem_pattern = False
+        options.execution_mode = ort.ExecutionMode.ORT_SEQUENTIAL
+    for key, value in config.items():
+        if key != _CPU_FUSIONS or target.provider == CPU:
+            options.add_session_config_entry(key, value)
+    return options
+
+
+def _open_on_cpu(model: Path | bytes, target: Target, options: ort.SessionOptions) -> ort.InferenceSession:
+    try:
+        return _create(model, options, list(target.providers))
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        raise BundleError(f"ONNX Runtime {ort.__version__} cannot open the model: {error}") from None
+
+
+def _open_on_device(model: Path | bytes, target: Target, options: ort.SessionOptions) -> ort.InferenceSession:
+    provider = target.provider
+    if obstacle := this_machine([provider]).obstacle(provider, target.device_id):
+        raise DeviceError(f"{target.label} did not open: {obstacle}.")
+    try:
+        session = _create(model, options, _prepare(target, options))
+    except DeviceError as error:
+        raise DeviceError(f"{target.label} did not open: {error}") from None
+    except Exception as error:
+        raise DeviceError(f"{target.label} did not open: {_cause(error)}. {_hint(provider)}") from None
+    if (opened := session.get_providers()[0]) != provider:
+        raise DeviceError(f"{target.label} did not open, and ONNX Runtime fell back to {opened}. {_hint(provider)}")
+    if not any(part.ep_name == provider for part in session.get_provider_graph_assignment_info()):
+        raise DeviceError(f"{target.label} opened but supports none of the model's operators, so it would sit idle.")
+    return session
+
+
+def _prepare(target: Target, options: ort.SessionOptions) -> list[Any] | None:
+    """Load what the provider needs. Returns the list for InferenceSession, or None where `options` now hold it."""
+    if target.provider in (CUDA, TENSORRT):
+        _preload_cuda()
+    for library in target.plugins:
+        ctypes.CDLL(library, mode=ctypes.RTLD_GLOBAL)
+    settings = target.providers[0][1]
+    for key, folder in settings.items():
+        if key.endswith("_cache_path"):
+            Path(folder).mkdir(parents=True, exist_ok=True)
+    devices = plugin_devices(target.provider)
+    if devices is None:
+        return list(target.providers)
+    if target.device_id >= len(devices):
+        raise DeviceError(f"{target.provider} finds {len(devices) or 'no'} device here. Check the driver.")
+    options.add_provider_for_devices(
+        [devices[target.device_id]], {k: v for k, v in settings.items() if k != "device_id"}
+    )
+    return None
+
+
+@functools.cache
+def _preload_cuda() -> None:
+    ort.preload_dlls()  # pip's CUDA and cuDNN lie where the system's loader does not look
+
+
+def _create(model: Path | bytes, options: ort.SessionOptions, providers: list[Any] | None) -> ort.InferenceSession:
+    source = model if isinstance(model, bytes) else str(model)
+    return ort.InferenceSession(source, options, providers=providers, enable_fallback=0, read_config_from_model=0)
+
+
+def _cause(error: Exception) -> str:
+    """ONNX Runtime's message without the source files and C++ signatures that it starts with."""
+    text = " ".join(str(error).split())
+    return re.split(r"\[ONNXRuntimeError\] : \d+ : \w+ : | was false\. ", text)[-1][-600:].rstrip(". ")
+
+
+def _hint(provider: str) -> str:
+    if provider in NVIDIA_PROVIDERS:
+        return "The usual cause is a missing or mismatched CUDA, cuDNN or TensorRT library."
+    return "The usual cause is a missing driver, or a container that was not given the device."

@@ -1,0 +1,191 @@
+"""Measure any feeds -> outputs callable against golden samples, and judge it."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from datetime import UTC, datetime
+
+import numpy as np
+
+from registry.devices.hardware import describe_host
+from registry.errors import GateError
+from registry.evidence import gates
+from registry.evidence.golden import Sample, shape_label
+from registry.evidence.latency import measure_latency
+from registry.evidence.parity import IncomparableError, RowError, compare, row_errors, summarize
+from registry.evidence.rollout import roll_out
+from registry.manifest import Evidence, Latency, Parity, Rollout, Signature, Tolerance, WorstSample
+from registry.tensors import Feeds, Outputs, Run
+
+Scorer = Callable[[Run], Mapping[str, float]]
+
+_WORST_KEPT = 5
+_SHAPES_TIMED = 4
+_TOO_SLOW_TO_REPEAT = 2.0  # seconds
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def measure(
+    run: Run,
+    *,
+    provider: str,
+    threads: int,
+    signature: Signature,
+    samples: Sequence[Sample],
+    tolerance: Tolerance,
+    rollout: Rollout | None = None,
+    typical: Feeds | None = None,
+    metric: Scorer | None = None,
+    baseline: Mapping[str, float] | None = None,
+) -> Evidence:
+    """Parity, latency and task metrics. `baseline` holds the checkpoint's metrics, which a drop is measured from."""
+    blank = Evidence(provider=provider, status="failed", host=describe_host(threads), measured_at=now())
+    run = _naming_the_shape(run, signature)
+    try:
+        outputs, seconds = _run_all(run, samples)
+        errors = _row_errors(signature, samples, outputs)
+        by_step = _rollout_parity(run, samples, rollout) if rollout else ()
+        metrics = score(metric, run)
+        latency = time_typical(run, signature, typical or nearest_typical(signature, samples))
+        by_shape = _latency_by_shape(run, signature, samples, seconds, latency)
+        batch_dependent = _depends_on_batch_mates(run, signature, samples, outputs)
+    except GateError as error:
+        return blank.replace(reasons=(str(error),))
+    parity, worst = summarize(errors), _worst_samples(signature, samples, errors)
+    reasons = gates.parity_failures(parity, tolerance)
+    if reasons:
+        reasons[-1] += f" (worst at {worst[0].shape})"
+    reasons += gates.rollout_failures(by_step, tolerance) + gates.metric_failures(metrics, baseline or {}, tolerance)
+    return blank.replace(
+        status="failed" if reasons else "passed",
+        reasons=tuple(reasons),
+        parity=parity,
+        rollout=by_step,
+        latency=latency,
+        latency_by_shape=by_shape,
+        metrics=metrics,
+        batch_dependent=batch_dependent,
+        worst=worst,
+    )
+
+
+def score(metric: Scorer | None, run: Run) -> dict[str, float]:
+    metrics = dict(metric(run)) if metric else {}
+    for name, value in metrics.items():
+        if not math.isfinite(value):
+            raise GateError(f"the task metric {name} is {value}")
+    return metrics
+
+
+def time_typical(run: Run, signature: Signature, feeds: Feeds) -> Latency:
+    return measure_latency(run, feeds, shape_label(signature, feeds))
+
+
+def nearest_typical(signature: Signature, samples: Sequence[Sample]) -> Feeds:
+    """The inputs whose dynamic axes are closest to their typical sizes."""
+
+    def distance(sample: Sample) -> float:
+        return sum(
+            abs(math.log(max(size, 1) / max(signature.axes[axis].opt, 1)))
+            for spec in signature.inputs
+            for axis, size in zip(spec.shape, sample.inputs[spec.name].shape, strict=False)
+            if isinstance(axis, str) and axis in signature.axes
+        )
+
+    return min(samples, key=distance).inputs
+
+
+def _naming_the_shape(run: Run, signature: Signature) -> Run:
+    def guarded(feeds: Feeds) -> Outputs:
+        try:
+            return run(feeds)
+        except Exception as error:  # ONNX Runtime's errors share no narrower base
+            raise GateError(f"it does not run at {shape_label(signature, feeds)}: {str(error)[:400]}") from error
+
+    return guarded
+
+
+def _run_all(run: Run, samples: Sequence[Sample]) -> tuple[list[Outputs], list[float]]:
+    outputs, seconds = [], []
+    for sample in samples:
+        start = time.perf_counter()
+        outputs.append(run(sample.inputs))
+        seconds.append(time.perf_counter() - start)
+    return outputs, seconds
+
+
+def _row_errors(signature: Signature, samples: Sequence[Sample], outputs: Sequence[Outputs]) -> list[RowError]:
+    try:
+        return row_errors([sample.outputs for sample in samples], outputs)
+    except IncomparableError as error:
+        place = f" at {shape_label(signature, samples[error.sample].inputs)}" if samples else ""
+        raise GateError(f"{error}{place}") from None
+
+
+def _rollout_parity(run: Run, samples: Sequence[Sample], rollout: Rollout) -> tuple[Parity, ...]:
+    """The variant feeds on its own states, so its errors compound as they do in service."""
+    starts = [sample for sample in samples if len(sample.states) == rollout.steps]
+    if not starts:
+        raise GateError("there is no golden rollout to measure against")
+    paths = [[state.copy() for state in roll_out(run, sample.inputs, rollout)] for sample in starts]
+    return tuple(
+        compare([{rollout.state: sample.states[step]} for sample in starts], [{rollout.state: p[step]} for p in paths])
+        for step in range(rollout.steps)
+    )
+
+
+def _latency_by_shape(
+    run: Run, signature: Signature, samples: Sequence[Sample], seconds: Sequence[float], typical: Latency
+) -> tuple[Latency, ...]:
+    by_size = sorted(range(len(samples)), key=lambda index: samples[index].size)
+    shapes = list({shape_label(signature, samples[index].inputs): index for index in by_size}.items())
+    latencies = []
+    for position in sorted({round(point) for point in np.linspace(0, len(shapes) - 1, _SHAPES_TIMED)}):
+        shape, index = shapes[position]
+        if shape == typical.shape:
+            latencies.append(typical)
+        elif seconds[index] > _TOO_SLOW_TO_REPEAT:
+            latencies.append(Latency(shape=shape, p50_ms=seconds[index] * 1000, p95_ms=seconds[index] * 1000, runs=1))
+        else:
+            latencies.append(measure_latency(run, samples[index].inputs, shape, seconds=0.1))
+    return tuple(latencies)
+
+
+def _depends_on_batch_mates(
+    run: Run, signature: Signature, samples: Sequence[Sample], outputs: Sequence[Outputs]
+) -> bool | None:
+    """Replace a row's mates with copies of itself: the shapes and kernels stay, so any change comes from them."""
+    batch = next((spec.shape[0] for spec in signature.inputs if spec.shape), None)
+    batched = {spec.name for spec in signature.inputs if spec.shape[:1] == (batch,)}
+    answers = []
+    for sample, result in sorted(zip(samples, outputs, strict=True), key=lambda pair: pair[0].size):
+        rows = max((len(sample.inputs[name]) for name in batched), default=0)
+        by_row = [name for name, array in result.items() if array.shape[:1] == (rows,)]
+        if rows < 2 or not by_row:
+            continue
+        for row in (0, rows - 1):
+            with contextlib.suppress(GateError, IndexError):  # a model need not take this made-up input
+                alone = run({**sample.inputs, **{name: sample.inputs[name][[row] * rows] for name in batched}})
+                answers += [_differs(result[name][row], alone[name][row]) for name in by_row]
+        if len(answers) >= 6:
+            break
+    return any(answers) if answers else None
+
+
+def _differs(first: np.ndarray, second: np.ndarray) -> bool:
+    first, second = np.asarray(first, np.float64), np.asarray(second, np.float64)
+    return first.shape != second.shape or bool(np.linalg.norm(first - second) > 1e-5 * np.linalg.norm(first))
+
+
+def _worst_samples(signature: Signature, samples: Sequence[Sample], errors: list[RowError]) -> tuple[WorstSample, ...]:
+    def describe(error: RowError) -> WorstSample:
+        sample = samples[error.sample]
+        text = sample.texts[error.row][:300] if error.row < len(sample.texts) else None
+        shape = shape_label(signature, sample.inputs)
+        return WorstSample(shape=shape, output=error.output, rel_l2=error.rel_l2, cosine=error.cosine, text=text)
+
+    return tuple(describe(error) for error in sorted(errors, key=lambda error: -error.rel_l2)[:_WORST_KEPT])

@@ -1,0 +1,1 @@
+"""Deciding on a version, moving stages and aliases, and their history."""

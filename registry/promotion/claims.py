@@ -1,0 +1,77 @@
+"""One mover at a time for each registered model, across hosts. MLflow has no lock and no compare-and-set.
+
+A mover sets a tag of its own, then reads all such tags, and goes ahead only if its own is alone. Of two movers, the
+one that writes second must see the other's tag, so both may step back but both never go ahead.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import random
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from registry.errors import OutageError, RegistryError
+
+if TYPE_CHECKING:
+    from registry.storage.store import Store
+
+log = logging.getLogger("ortship")
+PREFIX = "mlflow.ortship.claim."
+# A claim lasts for a few calls. Its age is taken by the waiter's own clock, since hosts disagree on the time.
+ABANDONED_AFTER_SECONDS = 20.0
+_GIVE_UP_SECONDS = 120.0
+
+
+@contextlib.contextmanager
+def sole_mover(store: Store, name: str) -> Iterator[Callable[[], None]]:
+    """Wait for our turn. Call what it yields just before the move: it raises if others gave up waiting for us."""
+    key = _claim(store, name)
+
+    def confirm() -> None:
+        if key not in _claims(store, name):
+            raise OutageError(f"The registry was so slow that another move of {name} took over. Try again.")
+
+    try:
+        yield confirm
+    finally:
+        with contextlib.suppress(RegistryError):
+            _withdraw(store, name, key)
+
+
+def _claim(store: Store, name: str) -> str:
+    first_seen: dict[str, float] = {}
+    deadline, pause = time.monotonic() + _GIVE_UP_SECONDS, random.SystemRandom()
+    while time.monotonic() < deadline:
+        if not (others := _claims(store, name)):
+            key = PREFIX + uuid.uuid4().hex
+            try:
+                with store.calls(f"claiming {name}"):
+                    store.client.set_registered_model_tag(name, key, "1")
+                if _claims(store, name) == {key}:
+                    return key
+            except BaseException:
+                with contextlib.suppress(RegistryError):
+                    _withdraw(store, name, key)
+                raise
+            _withdraw(store, name, key)
+        if others and not first_seen:
+            log.info("Waiting for another move of %s to end ...", name)
+        for other in others:
+            if time.monotonic() - first_seen.setdefault(other, time.monotonic()) > ABANDONED_AFTER_SECONDS:
+                _withdraw(store, name, other)
+        time.sleep(pause.uniform(0.02, 0.3))
+    raise OutageError(f"Other moves of {name} have left no turn for {_GIVE_UP_SECONDS:.0f} s. Try again.")
+
+
+def _claims(store: Store, name: str) -> set[str]:
+    with store.calls(f"reading {name}"):
+        return {key for key in store.client.get_registered_model(name).tags if key.startswith(PREFIX)}
+
+
+def _withdraw(store: Store, name: str, key: str) -> None:
+    with store.calls(f"releasing {name}"):
+        store.client.delete_registered_model_tag(name, key)

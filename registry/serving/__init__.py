@@ -1,0 +1,1 @@
+"""A loaded model, a watched one, and the task helpers over them."""

@@ -1,0 +1,190 @@
+"""A loaded version: one variant in one session, which threads may share, a fork may inherit and a pickle may carry."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+import pickle
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+from registry.devices.selection import Choice
+from registry.devices.session import Session
+from registry.errors import InputError, RegistryError
+from registry.manifest import CPU, Manifest
+from registry.serving.inputs import InputChecker
+from registry.serving.replay import SessionSettings, native_work, open_replayed
+from registry.storage.bundle import Bundle
+from registry.storage.reference import Version
+from registry.tensors import Feeds, Outputs, Run
+
+if TYPE_CHECKING:
+    from registry.serving.tokenizer import Tokenizer
+
+_MOST_HELD_TWICE = 512 * 2**20  # bytes of weights
+_models: weakref.WeakSet[Model] = weakref.WeakSet()
+
+
+class Model:
+    """What `registry.load` returns."""
+
+    def __init__(
+        self, bundle: Bundle, choice: Choice, settings: SessionSettings, passed_over: tuple[str, ...] = ()
+    ) -> None:
+        self._bundle, self._choice, self._settings = bundle, choice, settings
+        self._opened: Session | None = open_replayed(bundle, choice, settings)
+        # Other tools reuse one axis name for sizes that differ.
+        self._check = InputChecker(bundle.manifest.signature, bundle.label, shared_axes=not bundle.foreign)
+        self._tokenizer: Tokenizer | None = None
+        self._twin: Session | None = None
+        self._twin_tried = False
+        self.name: str = bundle.name
+        self.version: int = bundle.version
+        self.registered: Version = bundle.registered
+        self.variant: str = choice.variant
+        self.provider: str = self._opened.provider
+        self.manifest: Manifest = bundle.manifest
+        self.root: Path = bundle.root
+        self.passed_over = passed_over  # why each better variant or device is not the one
+        self.stale: bool = bundle.stale  # came from the cache, unconfirmed by the registry
+        self.has_evidence: bool = not bundle.foreign
+        with native_work:
+            _models.add(self)
+
+    def run(self, feeds: Feeds) -> Outputs:
+        """Arrays by input name in, arrays by output name out."""
+        self._check(feeds)
+        return self._explaining(self._session.run, feeds)
+
+    def bind(self, constants: Feeds) -> Run:
+        """Keep `constants` on the device across calls. The result takes the other inputs, from one thread at a time."""
+        self._check.check_some(constants)
+        bound = self._session.bind(constants)
+
+        def run(feeds: Feeds) -> Outputs:
+            if bound_already := constants.keys() & feeds.keys():
+                raise InputError(f"Input {min(bound_already)!r} is bound already. To change it, call bind() again.")
+            self._check({**constants, **feeds})
+            return self._explaining(bound, feeds)
+
+        return run
+
+    @property
+    def current(self) -> Model:
+        """Itself. What `watch` yields answers with the version of the moment."""
+        return self
+
+    @property
+    def session(self) -> Any:
+        """The `onnxruntime.InferenceSession`."""
+        return self._session.ort
+
+    @property
+    def run_options(self) -> Any:
+        return self._session.run_options
+
+    @property
+    def threads(self) -> int:
+        return self._session.threads
+
+    @property
+    def device_type(self) -> str:
+        return self._session.device_type
+
+    @property
+    def device_id(self) -> int:
+        return self._session.device_id
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """Loaded on first use. Threads that race here each load a right one."""
+        if self._tokenizer is None:
+            if self.manifest.text is None:
+                raise InputError(
+                    f"{self._bundle.label} has no tokenizer, so it cannot encode text. "
+                    "Encoder needs a model from `ortship export-encoder`; call run() on any other."
+                )
+            from registry.serving.tokenizer import load_tokenizer
+
+            self._tokenizer = load_tokenizer(self._bundle.fetch(self.manifest.assets), self.manifest.text)
+        return self._tokenizer
+
+    def __repr__(self) -> str:
+        marks = ", stale" * self.stale + ", no evidence" * (not self.has_evidence)
+        return f"<Model {self.name!r} version {self.version}: {self.variant} on {self.provider}{marks}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker opens this very version and variant, wherever the reference has moved to since."""
+        return once_per_process(Model, self._bundle, self._choice, self._settings, self.passed_over)
+
+    @property
+    def _session(self) -> Session:
+        if (session := self._opened) is None:
+            with native_work:
+                session = self._opened = self._opened or open_replayed(self._bundle, self._choice, self._settings)
+        return session
+
+    @property
+    def _solo(self) -> Run | None:
+        """`run` on the calling thread alone, for callers that keep every thread busy themselves. Opens on first use."""
+        if self.provider != CPU or self.manifest.variants[self.variant].size > _MOST_HELD_TWICE:
+            return None
+        return self._run_solo
+
+    def _run_solo(self, feeds: Feeds) -> Outputs:
+        self._check(feeds)
+        if not self._twin_tried:
+            # Its batches are small, so its arena stays small; shrinking that would stall the other threads.
+            settings = replace(self._settings, threads=1, shrink_arena=False)
+            with native_work:
+                with contextlib.suppress(RegistryError, OSError):  # the files may have gone since the load
+                    self._twin = self._twin or open_replayed(self._bundle, self._choice, settings)
+                self._twin_tried = True
+        return self._explaining((self._twin or self._session).run, feeds)
+
+    def _explaining(self, run: Run, feeds: Feeds) -> Outputs:
+        try:
+            return run(feeds)
+        except (RegistryError, MemoryError):
+            raise
+        except Exception as error:  # ONNX Runtime's errors share no narrower base
+            if type(error).__name__ == "InvalidArgument":
+                raise InputError(f"{self._bundle.label} rejected these inputs: {error}") from None
+            raise RegistryError(f"{self._bundle.label} failed on these inputs: {error}") from None
+
+
+def current_of(served: Any, helper: str) -> Model:
+    if not hasattr(served, "current"):
+        raise InputError(f"{helper} takes a loaded model, not a {type(served).__name__}: {helper}(registry.load(uri))")
+    return cast(Model, served.current)
+
+
+def once_per_process(build: Callable[..., Any], *arguments: Any) -> tuple[Any, ...]:
+    """A `__reduce__` value. Pools pickle their arguments anew for every task, and a worker should load only once."""
+    return _rebuild, (pickle.dumps((build, arguments)),)
+
+
+@functools.lru_cache(maxsize=4)
+def _rebuild(recipe: bytes) -> Any:
+    build, arguments = pickle.loads(recipe)
+    return build(*arguments)
+
+
+def _abandon_inherited_sessions() -> None:
+    """A forked child has none of a session's threads, and hangs if it destroys one. It opens its own on first use.
+
+    A one-thread CPU session has no threads, so workers go on sharing its memory.
+    """
+    for model in _models:
+        if (session := model._opened) is not None and (session.threads > 1 or session.provider != CPU):
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+            model._opened = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_inherited_sessions)

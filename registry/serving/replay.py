@@ -1,0 +1,77 @@
+"""Open one variant on one provider, and trust it only after it has reproduced the golden samples on this host."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+from dataclasses import dataclass
+
+from registry.devices.selection import Choice
+from registry.devices.session import Session, open_session
+from registry.errors import BundleError, DeviceError, GateError, RegistryError
+from registry.evidence import gates
+from registry.evidence.golden import read_golden
+from registry.evidence.parity import compare
+from registry.storage.bundle import Bundle
+
+# Held while ONNX Runtime works for us, perhaps on a background thread. A fork in that time would copy its locks
+# held, and an exit would tear the library down under it, so both wait.
+native_work = threading.RLock()
+
+
+def _release_in_child() -> None:
+    native_work._at_fork_reinit()  # type: ignore[attr-defined]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=native_work.acquire, after_in_parent=native_work.release, after_in_child=_release_in_child
+    )
+atexit.register(native_work.acquire, timeout=30)
+
+
+@dataclass(frozen=True)
+class SessionSettings:
+    threads: int | None = None
+    arena: bool = True
+    shrink_arena: bool = True
+
+
+def open_replayed(bundle: Bundle, choice: Choice, settings: SessionSettings) -> Session:
+    """Raises GateError where the replay fails, and DeviceError where the provider does not open."""
+    variant = bundle.manifest.variants[choice.variant]
+    if not choice.golden and not bundle.foreign:
+        raise GateError("it has no golden sample that could be replayed")
+    root = bundle.fetch([*variant.files, *bundle.manifest.assets, *(entry.file for entry in choice.golden)])
+    samples = read_golden(root, choice.golden)
+    with native_work:
+        try:
+            session = open_session(
+                root / str(variant.model),
+                choice.target,
+                threads=settings.threads,
+                config=variant.session_config,
+                arena=settings.arena,
+                shrink_arena=settings.shrink_arena,
+            )
+        except BundleError as error:  # the files are the recorded ones, so it is this ONNX Runtime that differs
+            raise _kind(error)(str(error)) from None
+        try:
+            outputs = [session.run(sample.inputs) for sample in samples]
+        except Exception as error:  # ONNX Runtime's errors share no narrower base
+            raise _kind(error)(f"golden replay failed on this host: {error}") from None
+    if samples:
+        try:
+            parity = compare([sample.outputs for sample in samples], outputs)
+            failures = gates.parity_failures(parity, gates.for_few_samples(choice.tolerance))
+        except GateError as error:
+            failures = [str(error)]
+        if failures:
+            raise GateError(f"golden replay failed on this host: {'; '.join(failures)}")
+    return session
+
+
+def _kind(error: Exception) -> type[RegistryError]:
+    """A want of memory is no verdict on the variant, so a watch tries it again."""
+    return DeviceError if isinstance(error, MemoryError) or "alloc" in str(error).lower() else GateError

@@ -1,0 +1,1 @@
+"""Where bundles come from: the registry, the cache and folders."""

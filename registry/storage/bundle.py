@@ -1,0 +1,144 @@
+"""A bundle opened for reading, from the registry through the cache or from a folder. Gates are the loader's job."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from registry.errors import BundleError, GateError, NotFoundError
+from registry.manifest import File, Manifest
+from registry.storage.integrity import is_intact
+from registry.storage.onnx_scan import side_files
+from registry.storage.reference import Reference, Version, is_reference, parse_reference
+
+if TYPE_CHECKING:
+    from registry.storage.registered import CachedFiles
+    from registry.storage.store import Store
+
+Uri = str | os.PathLike[str] | Reference
+
+
+@dataclass(frozen=True, eq=False)
+class Bundle:
+    label: str  # for messages: "models:/student@champion (version 7)"
+    registered: Version
+    manifest: Manifest  # with the attached evidence
+    root: Path
+    cached: CachedFiles | None = None  # None for a folder
+    foreign: bool = False  # not exported by ortship, so the manifest is one that we made up and holds no evidence
+    stale: bool = False  # the last good version from the cache, which the registry has not confirmed
+
+    @property
+    def name(self) -> str:
+        return self.registered.name
+
+    @property
+    def version(self) -> int:
+        return self.registered.number
+
+    @property
+    def tags(self) -> Mapping[str, str]:
+        return self.registered.tags
+
+    def fetch(self, files: Iterable[File]) -> Path:
+        """A folder in which these files lie, each checked now. It stays whole for as long as the bundle is held."""
+        files = list(files)
+        with naming(self.label):
+            lacking = [file for file in files if not is_intact(self.root, file)]
+            if lacking and self.cached is not None:
+                self.cached.add(lacking)
+            elif lacking:
+                raise _folder_fault(self.root, lacking[0])
+            self._check_side_files({file.path for file in files})
+        return self.root
+
+    def check_stored(self, files: Iterable[File] | None = None) -> None:
+        """Hash the store's own copy of the files, by default all of them; the cache may hold a better one."""
+        files = self.manifest.files if files is None else files
+        if self.cached is None:
+            self.fetch(files)
+            return
+        with naming(self.label):
+            if not self.foreign:
+                self.cached.download_manifest()
+            for file in files:
+                self.cached.check_stored(file)
+
+    def require_passed(self) -> None:
+        """MLflow cannot veto a promotion made in its UI, so whatever serves a version asks this first."""
+        onnx = self.manifest.variants["onnx"]
+        if not self.manifest.passed and not self.foreign:
+            raise GateError(
+                f"{self.label}: its onnx variant is {onnx.status}"
+                + (f" ({onnx.reason})" if onnx.reason else "")
+                + ", so it is not served. Promote another version or export again."
+            )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process finds the version in its own cache, or fetches it."""
+        if self.cached is None:
+            return Bundle, (self.label, self.registered, self.manifest, self.root, None, self.foreign)
+        from registry.storage.registered import essentials, open_version
+
+        reopen = functools.partial(open_version, stale=self.stale)
+        return reopen, (self.cached.stored.store, self.registered.reference, essentials(self.registered))
+
+    def _check_side_files(self, fetched: set[str]) -> None:
+        for variant in self.manifest.variants.values():
+            if variant.kind == "checkpoint" or variant.model is None or variant.model not in fetched:
+                continue
+            if unlisted := side_files(self.root, variant.model) - {file.path for file in variant.files}:
+                raise BundleError(f"{variant.model} refers to {min(unlisted)}, which is not among its files.")
+
+
+class AbsentFileError(NotFoundError):
+    """A file that is not at hand and cannot be fetched. Another variant may be."""
+
+
+def open_bundle(uri: Uri, *, store: Store | None = None, offline: bool | None = None) -> Bundle:
+    """`offline` takes the version of that reference that last loaded well, from the cache alone.
+
+    It defaults to ORTSHIP_OFFLINE, except for callers that bring a store: they are about to write to it.
+    """
+    if not is_reference(uri):
+        from registry.storage.folder import open_folder
+
+        return open_folder(uri)  # type: ignore[arg-type]
+    from registry.storage import registered
+    from registry.storage.store import Store
+
+    offline = offline if store else is_offline(offline)
+    reference, store = parse_reference(uri), store or Store()  # type: ignore[arg-type]
+    if offline:
+        return registered.open_last_good(store, reference)
+    return registered.open_version(store, reference, store.resolve(reference))
+
+
+def is_offline(offline: bool | None) -> bool:
+    if offline is not None:
+        return offline
+    return os.environ.get("ORTSHIP_OFFLINE", "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+@contextlib.contextmanager
+def naming(label: str) -> Iterator[None]:
+    """Say which bundle a fault is in."""
+    try:
+        yield
+    except (BundleError, GateError, AbsentFileError) as error:
+        if not str(error).startswith(label):
+            error.args = (f"{label}: {error}",)
+        raise
+
+
+def _folder_fault(root: Path, file: File) -> Exception:
+    if not os.path.lexists(root / file.path):
+        return AbsentFileError(f"{file.path} is not in the folder. Run `ortship pull` again.")
+    if not os.access(root / file.path, os.R_OK):
+        return BundleError(f"{file.path} cannot be read. Check its permissions.")
+    return BundleError(f"{file.path} does not match its recorded sha256. It changed on disk; run `ortship pull` again.")

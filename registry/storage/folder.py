@@ -1,0 +1,70 @@
+"""A bundle in a folder: one that `ortship pull` wrote, or any copy of a bundle's files. Needs no MLflow."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from pathlib import Path
+
+from registry.errors import BundleError, InputError
+from registry.evidence.attached import with_attached
+from registry.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES, Record, Sha256, parse_manifest
+from registry.storage.bundle import Bundle, naming
+from registry.storage.credentials import redact
+from registry.storage.integrity import inside, read_at_most, read_chunks
+from registry.storage.reference import Version
+
+PULLED_NAME = "pulled.json"
+PULLED_FORMAT = 1
+
+
+class Pulled(Record):
+    """Where a folder came from. Like the manifest, within one format it only gains fields that have defaults."""
+
+    format: int
+    registry: str
+    reference: str
+    version: Version
+    manifest_sha256: Sha256
+    variants: tuple[str, ...]
+    foreign: bool = False
+
+
+def open_folder(folder: str | os.PathLike[str]) -> Bundle:
+    if not isinstance(folder, str | os.PathLike) or not os.path.lexists(Path(folder) / MANIFEST_NAME):
+        raise InputError(
+            f"{redact(str(folder))[:300]!r} is neither a model reference nor a folder with a {MANIFEST_NAME}. "
+            "Write models:/NAME/STAGE, models:/NAME@ALIAS or models:/NAME/VERSION, or give a pulled folder."
+        )
+    root = Path(folder).resolve()
+    with naming(str(root)):
+        data, pulled = read_document(root, MANIFEST_NAME), read_pulled(root)
+        if pulled is None:
+            return Bundle(str(root), Version(root.name, 0), parse_manifest(data), root)
+        if hashlib.sha256(data).hexdigest() != pulled.manifest_sha256:
+            raise BundleError(f"{MANIFEST_NAME} does not match its pinned sha256. Run `ortship pull` again.")
+        manifest = with_attached(parse_manifest(data), pulled.version.tags)
+    label = f"{root} ({pulled.version.name} version {pulled.version.number})"
+    return Bundle(label, pulled.version, manifest, root, foreign=pulled.foreign)
+
+
+def read_pulled(root: Path) -> Pulled | None:
+    if not os.path.lexists(root / PULLED_NAME):
+        return None
+    data = read_document(root, PULLED_NAME)
+    try:
+        if (found := json.loads(data)["format"]) > PULLED_FORMAT:
+            raise BundleError(f"It has format {found} and this release reads up to {PULLED_FORMAT}. Upgrade ortship.")
+        return Pulled.model_validate_json(data)
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise BundleError(f"{PULLED_NAME} is damaged. Run `ortship pull` again.") from None
+
+
+def read_document(root: Path, name: str) -> bytes:
+    if not (path := inside(root, name)).is_file():
+        raise BundleError(f"{name} is not a file. Run `ortship pull` again.")
+    try:
+        return read_at_most(read_chunks(path), MAX_MANIFEST_BYTES, name)
+    except OSError as error:
+        raise BundleError(f"Cannot read {name}: {error.strerror}. Check its permissions.") from None

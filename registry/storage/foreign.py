@@ -1,0 +1,75 @@
+"""Versions that ortship did not export, such as those of `mlflow.onnx.log_model`. They come with no evidence."""
+
+from __future__ import annotations
+
+import functools
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from registry.errors import BundleError
+from registry.files import describe_file
+from registry.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES, Manifest, Source, Variant, check_bundle_path
+from registry.storage.cache import write_atomically
+from registry.storage.integrity import read_at_most
+from registry.storage.onnx_scan import read_signature, side_files
+from registry.storage.reference import MANIFEST_TAG
+from registry.storage.transfer import StoredFiles
+
+NO_EVIDENCE = "not exported by ortship, so it has no evidence"
+
+
+def adopt(stored: StoredFiles, root: Path) -> Manifest:
+    """Download the ONNX file and its side files into `root`, and describe them. Later loads check against that."""
+    model = _onnx_path(_flavors(stored))
+    stored.read(model, functools.partial(write_atomically, root, model))
+    beside = sorted(side_files(root, model) - {model})
+    for path in beside:
+        stored.read(_plain(path), functools.partial(write_atomically, root, path))
+    files = tuple(describe_file(root, root / path) for path in (model, *beside))
+    onnx = Variant(
+        parent=None, kind="onnx", precision="fp32", status="unverified", reason=NO_EVIDENCE, files=files, model=model
+    )
+    return Manifest(
+        created_at=datetime.fromtimestamp(stored.version.created_at // 1000, UTC).isoformat(),
+        created_by="mlflow.onnx",
+        source=Source(kind="onnx", name=model, sha256=files[0].sha256),
+        signature=read_signature(root, model),
+        variants={"onnx": onnx},
+        preference=dict.fromkeys(("cpu", "gpu", "tensorrt"), ("onnx",)),
+    )
+
+
+def _flavors(stored: StoredFiles) -> dict[str, Any]:
+    data = stored.read("MLmodel", lambda chunks: read_at_most(chunks, MAX_MANIFEST_BYTES, "MLmodel"))
+    try:
+        flavors = dict(yaml.safe_load(data)["flavors"])
+    except (yaml.YAMLError, TypeError, ValueError, KeyError, RecursionError):
+        raise BundleError("its MLmodel file is malformed. Log the model again.") from None
+    if "ortship" in flavors:  # else deleting one tag would switch every gate off
+        raise BundleError(
+            f"it is an ortship bundle, but its version lacks the tag {MANIFEST_TAG} that pins the manifest. "
+            "Promote a version that an export registered, or a copy of one."
+        )
+    return flavors
+
+
+def _onnx_path(flavors: dict[str, Any]) -> str:
+    onnx = flavors.get("onnx")
+    if not isinstance(onnx, dict) or not isinstance(onnx.get("data"), str):
+        raise BundleError(
+            f"it holds no ONNX model (its flavors: {', '.join(map(str, flavors))[:200]}). "
+            "Export it with ortship, or log it with mlflow.onnx.log_model."
+        )
+    return _plain(onnx["data"])
+
+
+def _plain(path: str) -> str:
+    try:
+        if path.lower() == MANIFEST_NAME:
+            raise ValueError(f"{path!r} is a reserved name")
+        return check_bundle_path(path)
+    except ValueError as error:
+        raise BundleError(f"{error}. Log the model again.") from None

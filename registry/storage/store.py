@@ -1,0 +1,182 @@
+"""The MLflow registry: a client whose calls end in bounded time, and references resolved to versions."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import inspect
+import logging
+import os
+import sys
+import time
+import types
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from registry.errors import InputError, NotFoundError, RegistryError
+from registry.storage import databases, plain_server
+from registry.storage.credentials import redact, without_user
+from registry.storage.deadline import http_limits, timeout_or_default, within
+from registry.storage.lookup import look_up, require, search_versions
+from registry.storage.reference import Reference, Version, parse_reference
+from registry.storage.store_errors import is_store_error, translate
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+T = TypeVar("T")
+log = logging.getLogger("ortship")
+
+
+class Store:
+    """A tracking and a registry URI, by default MLflow's own. Nothing is contacted until it is needed."""
+
+    def __init__(
+        self, tracking_uri: str | None = None, registry_uri: str | None = None, *, timeout: float | None = None
+    ) -> None:
+        tracking_uri = tracking_uri or _configured_without_mlflow()
+        if not tracking_uri:
+            import mlflow
+
+            tracking_uri, registry_uri = mlflow.get_tracking_uri(), registry_uri or mlflow.get_registry_uri()
+        registry_uri = registry_uri or os.environ.get("MLFLOW_REGISTRY_URI")
+        self.tracking_uri = databases.anchored(tracking_uri)
+        self.registry_uri = databases.anchored(registry_uri or self.tracking_uri)
+        self.timeout = timeout_or_default(timeout)
+
+    @property
+    def address(self) -> str:
+        """The registry's URI, fit to show."""
+        return self.redact(self.registry_uri).rstrip("/")
+
+    @property
+    def identity(self) -> str:
+        """Differs between registries, and survives a change of password."""
+        context = sys.modules.get("mlflow.utils.workspace_context")
+        workspace = context.get_request_workspace() if context else os.environ.get("MLFLOW_WORKSPACE", "").strip()
+        place = f"{without_user(self.registry_uri).rstrip('/')}\n{workspace or ''}"
+        return hashlib.sha256(place.encode(errors="replace")).hexdigest()
+
+    def redact(self, text: str) -> str:
+        return redact(text, self.tracking_uri, self.registry_uri)
+
+    @functools.cached_property
+    def client(self) -> MlflowClient:
+        """Call it inside `calls`."""
+        return self._connect(self.tracking_uri)
+
+    @contextlib.contextmanager
+    def calls(self, doing: str, *, timeout: float = 20, retries: int = 2) -> Iterator[None]:
+        """Bound each HTTP call of the block and raise our errors for MLflow's. `doing` reads as "registering x"."""
+        with self.translating(doing), http_limits(timeout, retries, yielding=True):
+            yield
+
+    @contextlib.contextmanager
+    def translating(self, doing: str, where: str | None = None) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not is_store_error(error):
+                raise
+            detail = self.redact(str(getattr(error, "orig", None) or error))  # SQLAlchemy wraps the driver's words
+            raise translate(error, doing, detail, where or self.address) from None
+
+    def ask(
+        self, doing: str, question: Callable[[MlflowClient], T], quick: Callable[[Any], T | None] | None = None
+    ) -> T:
+        """Read from the registry within the deadline. Never write this way: a late call is left to run.
+
+        `quick` is a form of the question that `plain_server` can answer, which saves importing MLflow.
+        """
+        uri, timeout = self.registry_uri, self.timeout
+        if quick is not None and plain_server.suffices(uri):
+            start = time.monotonic()
+            with self.translating(doing):
+                if (answer := within(timeout, lambda: plain_server.attempt(uri, 2 * timeout, quick))) is not None:
+                    return answer
+            timeout = max(timeout - (time.monotonic() - start), timeout / 10)
+        if (database := databases.sqlite_path(uri)) is not None:
+            if not database.exists():
+                raise NotFoundError(
+                    f"There is no registry at {database}. Set MLFLOW_TRACKING_URI to your MLflow server or store."
+                )
+            _ = self._registry_client  # opening a local file is work, not waiting
+        with self.translating(doing), http_limits(timeout, retries=1):
+            return within(timeout, lambda: question(self._registry_client))
+
+    def resolve(self, reference: str | Reference, *, warn: bool = True) -> Version:
+        """The version that MLflow itself would load. `warn` reports other versions in the same stage."""
+        reference = parse_reference(reference)
+        version = self.ask(
+            f"resolving {reference}",
+            lambda client: require(client, reference, self.address),
+            quick=lambda client: look_up(client, reference),
+        )
+        if warn:
+            self.warn_of_shared_stage(reference, version)
+        return version
+
+    def versions(self, name: str) -> list[Version]:
+        """Every version of a model, oldest first. MLflow's search leaves out their aliases."""
+        with self.calls(f"listing the versions of {name!r}"):
+            return search_versions(self._registry_client, name)
+
+    def warn_of_shared_stage(self, reference: Reference, version: Version) -> None:
+        if reference.stage not in ("Staging", "Production") or version.number == 1:
+            return
+        with contextlib.suppress(RegistryError):
+            search = functools.partial(search_versions, name=version.name)
+            versions = self.ask("listing versions", search, quick=search)
+            if len(holders := [str(other.number) for other in versions if other.stage == reference.stage]) > 1:
+                log.warning(
+                    f"{reference} is held by versions {', '.join(holders)}. Like MLflow, ortship takes the highest, "
+                    f"{version.number}. `ortship promote` leaves a single holder."
+                )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self.identity, self.redact(self.tracking_uri), self.redact(self.registry_uri), self.timeout)
+
+    @functools.cached_property
+    def _registry_client(self) -> MlflowClient:
+        """A client opens its tracking store at once; reading the registry must not create a local one."""
+        if self.tracking_uri == self.registry_uri or self.tracking_uri.startswith(("http", "databricks")):
+            return self.client
+        return self._connect(self.registry_uri)
+
+    def _connect(self, tracking_uri: str) -> MlflowClient:
+        from mlflow import MlflowClient
+        from mlflow.tracking.registry import UnsupportedModelRegistryStoreURIException
+
+        with self.translating("opening the store"):
+            try:
+                with databases.opening(tracking_uri, self.timeout):
+                    client = MlflowClient(tracking_uri, self.registry_uri)
+                with databases.opening(self.registry_uri, self.timeout):
+                    client._get_registry_client()
+            except Exception as error:
+                if any(isinstance(e, UnsupportedModelRegistryStoreURIException) for e in (error, error.__context__)):
+                    raise self._unsupported() from None
+                raise
+        # Stages are deprecated upstream and supported here. A warning filter would also hide the user's own calls.
+        for method in ("get_latest_versions", "transition_model_version_stage"):
+            setattr(client, method, types.MethodType(inspect.unwrap(getattr(MlflowClient, method)), client))
+        return client
+
+    def _unsupported(self) -> RegistryError:
+        return InputError(
+            f"MLflow cannot open {self.redact(self.tracking_uri)} with the registry {self.address}. "
+            "Set MLFLOW_TRACKING_URI to a server (http://HOST:PORT) or a database (sqlite:///FILE)."
+        )
+
+
+def _configured_without_mlflow() -> str | None:
+    """Databricks derives its registry's URI from the tracking one, in a way that is MLflow's to know."""
+    uri = plain_server.configured_uri()
+    return None if uri is None or uri.startswith("databricks") else uri
+
+
+def _restore(identity: str, tracking_uri: str, registry_uri: str, timeout: float) -> Store:
+    """A pickle holds no credentials: a worker that is set up for the same registry uses its own."""
+    own = Store(timeout=timeout)
+    return own if own.identity == identity else Store(tracking_uri, registry_uri, timeout=timeout)
