@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from flows.engine.build import build_engine, engine_profile, missing_runtime
 from flows.evaluate import Yardstick
@@ -42,7 +43,7 @@ def make_variant(
 ) -> Variant:
     parent, precision = LINEAGE[name]
     tolerance = tolerance_for(name, metric_gates(yardstick.baseline), recipe.tolerances, settings.tolerances)
-    kind = "engine" if _is_engine(name) else "onnx"
+    kind: Literal["engine", "onnx"] = "engine" if _is_engine(name) else "onnx"
     variant = Variant(parent=parent, kind=kind, precision=precision, status="failed", tolerance=tolerance)
     if done[parent].status != "passed":
         return variant.replace(reason=f"not built, because its parent {parent} failed")
