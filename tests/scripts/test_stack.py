@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import boto3
 import numpy as np
 import pytest
 from click.testing import CliRunner
@@ -13,7 +14,7 @@ from mlflow import MlflowClient
 
 import registry
 from flows.cli import main
-from registry.errors import OutageError
+from registry.errors import BundleError, OutageError
 from registry.storage.store import Store
 from scripts import stack as team
 from tests.support.bundles import register
@@ -122,3 +123,20 @@ def test_nothing_listens_beyond_loopback(stack):
     listening = {(row[1][:8], int(row[1][9:], 16)) for row in rows if row[3] == "0A"}
     ours = {(address, port) for address, port in listening if port in stack.ports.values()}
     assert ours == {("0100007F", port) for port in stack.ports.values()}
+
+
+@pytest.mark.parametrize("route", ["proxied"], indirect=True)
+def test_a_file_that_s3_lacks_is_damage_and_no_outage(route, stack, name, tmp_path):
+    register(tmp_path / "bundle", name)
+    settings = stack.environment
+    s3 = boto3.client(
+        "s3",
+        endpoint_url=settings["MLFLOW_S3_ENDPOINT_URL"],
+        aws_access_key_id=settings["AWS_ACCESS_KEY_ID"],
+        aws_secret_access_key=settings["AWS_SECRET_ACCESS_KEY"],
+        region_name="us-east-1",
+    )
+    folder = MlflowClient().get_model_version_download_uri(name, "1").removeprefix("mlflow-artifacts:/")
+    s3.delete_object(Bucket=team.BUCKET, Key=f"proxied/{folder}/int8/model.onnx")
+    with pytest.raises(BundleError, match=r"int8/model\.onnx is missing"):
+        registry.load(f"models:/{name}/1")

@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import queue
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 
 import registry
-from registry.errors import InputError
+from registry.errors import BundleError, InputError
 from registry.files import describe_folder
 from tests.support.bundles import WORDS, feeds, weights
 from tests.support.versions import assert_serves, flip_bit, goes_wrong_here, rewrite
@@ -242,3 +243,19 @@ def test_a_lost_prompt_is_held(shelf):
 def test_a_mistyped_option_is_named():
     with pytest.raises(InputError, match="no option 'varient'"):
         registry.watch("models:/m@a", varient="onnx")
+
+
+def test_a_want_of_memory_is_tried_again(shelf, monkeypatch):
+    def no_memory(*arguments, **options):
+        raise BundleError("Failed to allocate memory")
+
+    shelf.add()
+    with registry.watch(shelf.production, interval=0.05) as live:
+        with monkeypatch.context() as patch:
+            patch.setattr("registry.serving.replay.open_session", no_memory)
+            shelf.add(scale=2)
+            assert live.refresh().state == "held"
+        deadline = time.monotonic() + 60
+        while live.version == 1 and time.monotonic() < deadline:
+            time.sleep(0.05)
+        assert live.version == 2
