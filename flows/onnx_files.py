@@ -26,7 +26,7 @@ def load(path: Path) -> ir.Model:
 def save(model: ir.Model, path: Path) -> None:
     """Write one self-contained file, with its weights in `<name>.data` only where they are large."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    side_file = path.with_name(f"{path.name}.data")
+    side_file = _side_file(path)
     if weight_bytes(model) > SIDE_FILE_BYTES:
         ir.save(
             model,
@@ -55,4 +55,8 @@ def tensors(model: ir.Model) -> list[ir.TensorProtocol]:
 
 
 def has_side_file(path: Path) -> bool:
-    return path.with_name(f"{path.name}.data").exists()
+    return _side_file(path).exists()
+
+
+def _side_file(path: Path) -> Path:
+    return path.with_name(f"{path.name}.data")

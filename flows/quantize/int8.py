@@ -39,7 +39,7 @@ def build_int8(
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / "model.onnx"
     if options.recipe == EVERY_OPERATOR:
-        recipes.quantize_every_operator(onnx, path, job.calibration, onnx.with_name(f"{onnx.name}.data").exists())
+        recipes.quantize_every_operator(onnx, path, job.calibration, onnx_files.has_side_file(onnx))
         return Built(path, {"recipe": EVERY_OPERATOR, **count_kernels(path, {}, job.trace, threads)})
 
     model = tidy(onnx_files.load(onnx))
