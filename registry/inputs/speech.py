@@ -14,7 +14,7 @@ from registry.inputs.files import files_under
 from registry.inputs.listing import listed_file, listed_files
 from registry.inputs.text.cells import NumberedRow, Table, asked_names, one_text, sample
 from registry.inputs.text.decoding import TextFile, open_text
-from registry.inputs.text.labelled import identity_of
+from registry.inputs.text.scored import identity_of
 from registry.inputs.text.table import read_table
 
 log = logging.getLogger("ortship")

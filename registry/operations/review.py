@@ -103,9 +103,8 @@ def check_against(holder: Bundle, candidate: Bundle, criteria: Criteria) -> Iter
     """New weights change the answers, so the task metric judges those. Only indexed vectors must stay alike."""
     conflicts = manifest_conflicts(holder.manifest, candidate.manifest)
     yield _check("signature", conflicts, f"takes every call that version {holder.version} takes")
-    metric, holds_up = _check_metrics(holder, candidate, criteria)
+    metric, vouched = _check_metrics(holder, candidate, criteria)
     yield metric
-    vouched = holds_up and task_or_tensors(candidate.manifest).has_right_answers
     yield from _check_shadow(holder, candidate, vouched=vouched)
     try:
         new = _open_whole(candidate)
@@ -144,7 +143,7 @@ def _check(name: str, objections: Sequence[str], otherwise: str) -> Check:
 
 
 def _check_metrics(holder: Bundle, candidate: Bundle, criteria: Criteria) -> tuple[Check, bool]:
-    """The check, and whether the candidate is as good as the holder with no limit loosened."""
+    """The check, and whether right answers show the candidate to be as good as the holder with no limit loosened."""
     old, new = holder.manifest, candidate.manifest
     if criteria.evaluation:
         try:
@@ -152,11 +151,12 @@ def _check_metrics(holder: Bundle, candidate: Bundle, criteria: Criteria) -> tup
             before, after = scorer.score_as_served(0, holder), scorer.score_as_served(1, candidate)
         except UNUSABLE as error:
             return Check("task metric", "failed", f"the two could not both be scored here. {error}"), False
-        source = f"on {scorer.data}, "
-        if not task_or_tensors(new).has_right_answers:
+        source, has_right_answers = f"on {scorer.data}, ", scorer.has_right_answers
+        if not has_right_answers:
             source += "with the holder's answers taken as right, "
     else:
         before, after, source = recorded_as_served(old), recorded_as_served(new), ""
+        has_right_answers = task_or_tensors(new).has_right_answers(())
         if not before[0].metrics:
             return Check("task metric", "skipped", "the holder has no task metric"), False
         if obstacle := _why_not_comparable(old, new, before, after):
@@ -167,7 +167,7 @@ def _check_metrics(holder: Bundle, candidate: Bundle, criteria: Criteria) -> tup
     scores, drops = _compare_scores(before, after, criteria.max_drop)
     _, beyond_noise = _compare_scores(before, after, None)
     check = Check("task metric", "failed" if drops else "passed", source + "; ".join(drops or scores))
-    return check, not drops and not beyond_noise
+    return check, has_right_answers and not drops and not beyond_noise
 
 
 def _why_not_comparable(old: Manifest, new: Manifest, before: Sequence[Scores], after: Sequence[Scores]) -> str | None:

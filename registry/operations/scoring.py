@@ -62,6 +62,7 @@ class FileScorer:
         self._models = (first, second)
         self._examples = [read(file, model.runner, first.runner) for model in self._models]
         self._refuse_ambiguous_indices(file)
+        self.has_right_answers = task_of(first.manifest).has_right_answers(self._examples[0])
         self.data = f"{len(self._examples[0]):,} examples of {Path(file.path).resolve().name}"
 
     def score(self, side: int, model: Model) -> Scores:

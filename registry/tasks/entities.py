@@ -1,48 +1,51 @@
-"""Group the labels of tokens into entities, in any of the usual schemes."""
+"""Group tokens into words, and the labels of words into entities, in any of the usual schemes."""
 
 import re
+import string
+import unicodedata
 from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
-_OUTSIDE = "O"
-# A label's mark says where in its entity a token lies: begin, inside or middle, end or last, single, unit or whole.
+OUTSIDE = "O"
+# A label's mark says where in its entity a word lies: begin, inside or middle, end or last, single, unit or whole.
 _MARKED = (re.compile("(?P<mark>[BIMELSUW])[-_](?P<kind>.+)"), re.compile("(?P<kind>.+)-(?P<mark>[BIMELSU])"))
 _OPENING, _CLOSING = frozenset("BSUW"), frozenset("ELSUW")
+_UNSPACED_SCRIPTS = ("THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN", "HALFWIDTH")  # besides those with wide characters
 
 
-class TokenSpan(NamedTuple):
+class WordSpan(NamedTuple):
     kind: str
-    first: int  # token
+    first: int
     last: int
 
 
-def is_plain_bio(labels: Sequence[str]) -> bool:
-    """Whether transformers groups these labels rightly. The only marks that it knows are "B-" and "I-"."""
-    return all(label.startswith(("B-", "I-")) or not _parse(label)[0] for label in labels)
+def joins_a_word(character: str) -> bool:
+    """Spaces and punctuation part words, as in BERT. In a script with no spaces, each token is a word of its own."""
+    if character.isascii():
+        return not (character.isspace() or character in string.punctuation)
+    if unicodedata.category(character)[0] in "PZ" or unicodedata.east_asian_width(character) == "W":
+        return False
+    return not unicodedata.name(character, "").startswith(_UNSPACED_SCRIPTS)
 
 
-def spans_of(labels: Sequence[str], words: Sequence[int] = ()) -> list[TokenSpan]:
-    """Group tokens by their labels: one joins its neighbour of the same kind, unless a mark parts them.
-
-    `words` numbers each token's word. With it, the pieces of a word that repeat one label stay together.
-    """
+def spans_of(labels: Sequence[str]) -> list[WordSpan]:
+    """Group words by their labels: one joins its neighbour of the same kind, unless a mark parts them."""
     parsed = {label: _parse(label) for label in set(labels)}
-    spans: list[TokenSpan] = []
+    spans: list[WordSpan] = []
     open_kind = None
     for index, label in enumerate(labels):
         mark, kind = parsed[label]
-        same_word = 0 < index < len(words) and words[index] == words[index - 1]
-        if (same_word and label == labels[index - 1]) or (kind == open_kind and mark not in _OPENING):
+        if kind == open_kind and mark not in _OPENING:
             spans[-1] = spans[-1]._replace(last=index)
         else:
-            spans.append(TokenSpan(kind_of(label), index, index))
+            spans.append(WordSpan(kind_of(label), index, index))
         open_kind = None if mark in _CLOSING else kind
-    return [span for span in spans if span.kind != _OUTSIDE]
+    return [span for span in spans if span.kind != OUTSIDE]
 
 
 def entity_f1(first: Collection[Hashable], second: Collection[Hashable]) -> float:
     """The share of all entities that both sides found. It is 1 where neither found any."""
-    first, second = set(first), set(second)  # two tokens may lie at one place
+    first, second = set(first), set(second)
     total = len(first) + len(second)
     return 2 * len(first & second) / total if total else 1.0
 

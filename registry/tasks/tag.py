@@ -1,11 +1,16 @@
-"""The task `tag`: texts in, entities out, as from transformers' token-classification with "simple" aggregation.
+"""The task `tag`: texts in, entities out, as from transformers' token-classification with "first" aggregation.
 
-Unlike that, it reads all of a long text, and knows the schemes that mark an entity's end, such as BIOES and BILOU.
-Its `task_options` also hold `unknown_id`, the id of the tokenizer's unknown token, and `added_ids`, those of the
-tokens that it puts around a text.
+Unlike that, it reads all of a long text, parts words at punctuation with every tokenizer, and knows the schemes that
+mark an entity's end, such as BIOES and BILOU.
+
+Its `task_options` also hold `unknown_id`, the id of the tokenizer's unknown token; `added_ids`, those of the tokens
+that it puts around a text; and `later_pieces`, in base64 a bit for each id, set if that token continues a word.
 """
 
-from collections.abc import Hashable, Sequence
+import base64
+import itertools
+import logging
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +20,9 @@ from registry.bundle.manifest import Manifest
 from registry.errors import InputError
 from registry.inputs.examples import DataFile
 from registry.inputs.text.sentences import read_sentences
+from registry.inputs.text.tagged import read_tagged
 from registry.tasks.batching import unpadded
-from registry.tasks.entities import entity_f1, is_plain_bio, kind_of, spans_of
+from registry.tasks.entities import OUTSIDE, entity_f1, joins_a_word, kind_of, spans_of
 from registry.tasks.http import HttpForm
 from registry.tasks.limits import DECISION_LIMITS, changed, decision_figures
 from registry.tasks.runner import Options, Runner
@@ -38,10 +44,11 @@ from registry.tasks.tokenizer import MOST_CHARACTERS
 from registry.tasks.windows import TokenRow, WholeTokens, windows_over
 from registry.tensors import Array, Feeds
 
-Entity = dict[str, Any]
-Example = tuple[str, list[Entity]]
+log = logging.getLogger("ortship")
 
-# Of some thousands of tokens, a few always lie between two labels, and one such token makes or breaks an entity.
+Entity = dict[str, Any]
+
+# Of some thousands of words, a few always lie between two labels, and one such word makes or breaks an entity.
 _LIMITS = changed(
     DECISION_LIMITS,
     half=Tolerance(agreement=0.98, metric_drop=2),
@@ -54,14 +61,20 @@ class Token(NamedTuple):
     id: int
     start: int  # in its text
     end: int
-    word: int  # which word of the text it is a piece of
+    word: int  # as the tokenizer numbers them. Some part a text only at spaces, or not at all.
+
+
+class Example(NamedTuple):
+    text: str
+    entities: list[Entity]
+    is_gold: bool  # the entities are the file's own, and not a reference model's
 
 
 class Tagged(NamedTuple):
     """The whole answer to one text."""
 
     entities: list[Entity]
-    scores: Array  # of each token and label
+    scores: Array  # of each word and label
     labels: Sequence[str]
 
 
@@ -79,6 +92,18 @@ def predict(runner: Runner, texts: Any, *, truncate: bool = False) -> Any:
 
 
 def answer(runner: Runner, texts: Sequence[str], *, truncate: bool = False) -> list[Tagged]:
+    """A word has the label of its first piece, since taggers are trained on no other."""
+    answers = []
+    for text, (tokens, scores) in zip(texts, token_scores(runner, texts, truncate=truncate), strict=True):
+        words = _words(text, tokens)
+        word_scores = scores[[word.start for word in words]]
+        entities = _entities(runner, text, [tokens[word] for word in words], word_scores)
+        answers.append(Tagged(entities, word_scores, runner.options["labels"]))
+    return answers
+
+
+def token_scores(runner: Runner, texts: Sequence[str], *, truncate: bool) -> list[tuple[list[Token], Array]]:
+    """Each text's tokens, and their scores for each label."""
     tokenizer = runner.tokenizer
     assert tokenizer is not None
     rows: list[TokenRow] = []
@@ -92,16 +117,15 @@ def answer(runner: Runner, texts: Sequence[str], *, truncate: bool = False) -> l
         whole = WholeTokens(encoding)
         windows = windows_over(whole.texts[0], tokenizer.text.max_length - whole.added)
         rows += map(whole.row, windows)
-        planned.append((text, tokens, windows))
-    scores, labels, answers = iter(_row_scores(runner, rows)), runner.options["labels"], []
-    for text, tokens, windows in planned:
-        joined = _joined(windows, [next(scores) for _ in windows])
-        answers.append(Tagged(_entities(runner, text, tokens, joined), joined, labels))
-    return answers
+        planned.append((tokens, windows))
+    scores, found = iter(_row_scores(runner, rows)), []
+    for tokens, windows in planned:
+        found.append((tokens, _joined(windows, [next(scores) for _ in windows])))
+    return found
 
 
 def compare(expected: Sequence[Tagged], got: Sequence[Tagged]) -> dict[str, float]:
-    """The F1 of the entities and, where both sides have the same tokens, each one's largest change of a probability."""
+    """The F1 of the entities and, where both sides have the same words, each one's largest change of a probability."""
     places = [_places([found.entities for found in side]) for side in (expected, got)]
     figures = {"agreement": entity_f1(*places)}
     errors = [np.zeros(0)]
@@ -113,11 +137,13 @@ def compare(expected: Sequence[Tagged], got: Sequence[Tagged]) -> dict[str, floa
 
 
 def answers_in(options: Options, feeds: Feeds, outputs: Feeds) -> list[Tagged]:
-    """With no text at hand, an entity's place counts tokens. Added tokens are no part of a text."""
+    """With no text at hand, an entity's place counts words. Added tokens are no part of a text."""
     [logits] = outputs.values()
     in_text = (feeds["attention_mask"] > 0) & ~np.isin(feeds["input_ids"], options.get("added_ids", []))
+    bits = np.unpackbits(np.frombuffer(base64.b64decode(options.get("later_pieces", "")), np.uint8))
+    opens_a_word = in_text & ~np.isin(feeds["input_ids"], np.flatnonzero(bits))
     answers, labels = [], options["labels"]
-    for row, kept in zip(logits, in_text, strict=True):
+    for row, kept in zip(logits, opens_a_word, strict=True):
         scores = scores_of(options, row[kept])
         spans = spans_of([labels[best] for best in scores.argmax(axis=1)])
         entities = [{"entity_group": span.kind, "start": span.first, "end": span.last + 1} for span in spans]
@@ -125,25 +151,30 @@ def answers_in(options: Options, feeds: Feeds, outputs: Feeds) -> list[Tagged]:
     return answers
 
 
-def read_examples(file: DataFile, runner: Runner, reference: Runner) -> list[Example]:
-    texts = read_sentences(file.path, encoding=file.encoding, column=file.columns).texts
-    return examples_of(reference, texts, file.path)
-
-
-def examples_of(reference: Runner, texts: Sequence[Any], path: object) -> list[Example]:
-    """A file holds texts alone, so the reference's entities are taken as right. A text too long to read is cut."""
-    texts, examples = [text[:MOST_CHARACTERS] for text in texts], []
+def read_examples(file: DataFile, reference: Runner) -> tuple[list[Example], dict[str, Any]]:
+    """The examples, and what was read. Where a file holds texts alone, the reference's entities are taken as right."""
+    kinds = set(map(kind_of, reference.options["labels"])) - {OUTSIDE}
+    tagged = read_tagged(file, lambda tag: kind_of(tag) in kinds, sorted(kinds))
+    if tagged is not None:
+        examples = [_gold_example(words, tags) for words, tags in tagged.rows]
+        unknown = {kind for _, kind, _, _ in _places([example.entities for example in examples])} - kinds
+        if unknown:
+            log.warning("The model has no label for %s, so it misses every one.", ", ".join(sorted(unknown)[:8]))
+        return examples, tagged.summary
+    sentences = read_sentences(file.path, encoding=file.encoding, column=file.columns)
+    log.info("%s has no tag for each word, so the reference model's entities are taken as right.", sentences.name)
+    texts, examples = [text[:MOST_CHARACTERS] for text in sentences.texts], []
     for text, entities in zip(texts, predict(reference, texts), strict=True):
         # The examples identify the data, so they hold no score, whose last digits vary.
-        examples.append((text, [entity | {"score": 1} for entity in entities]))
-    if not any(entities for _, entities in examples):
-        raise InputError(f"The model to compare with finds no entity in {path}. Give texts that hold some.")
-    return examples
+        examples.append(Example(text, [entity | {"score": 1} for entity in entities], is_gold=False))
+    if not any(example.entities for example in examples):
+        raise InputError(f"The model to compare with finds no entity in {file.path}. Give texts that hold some.")
+    return examples, sentences.summary
 
 
 def metric(runner: Runner, examples: Sequence[Example]) -> dict[str, float]:
     """Agreement with the examples' entities in kind and place, in points."""
-    texts, expected = zip(*examples, strict=True)
+    texts, expected, _ = zip(*examples, strict=True)
     return {"entity_f1": 100 * entity_f1(_places(expected), _places(predict(runner, texts)))}
 
 
@@ -152,7 +183,15 @@ def changed_entities(old: Manifest, new: Manifest) -> list[str]:
     return changed_names("entity groups", was, now)
 
 
-def _places(answers: Sequence[Sequence[Entity]]) -> list[Hashable]:
+def _gold_example(words: Sequence[str], tags: Sequence[str]) -> Example:
+    starts = [0, *itertools.accumulate(len(word) + 1 for word in words)]
+    entities = []
+    for span in spans_of(tags):
+        entities.append({"entity_group": span.kind, "start": starts[span.first], "end": starts[span.last + 1] - 1})
+    return Example(" ".join(words), entities, is_gold=True)
+
+
+def _places(answers: Sequence[Sequence[Entity]]) -> list[tuple[int, str, int, int]]:
     return [
         (row, entity["entity_group"], entity["start"], entity["end"])
         for row, entities in enumerate(answers)
@@ -181,24 +220,44 @@ def _joined(windows: Sequence[range], row_scores: Sequence[Array]) -> Array:
     return joined[first:]
 
 
-def _entities(runner: Runner, text: str, tokens: Sequence[Token], scores: Array) -> list[Entity]:
+def _words(text: str, tokens: Sequence[Token]) -> list[slice]:
+    """Where each word lies among the tokens."""
+    firsts = [index for index, token in enumerate(tokens) if not (index and _continues(text, tokens[index - 1], token))]
+    return [slice(first, stop) for first, stop in itertools.pairwise([*firsts, len(tokens)])]
+
+
+def _continues(text: str, before: Token, token: Token) -> bool:
+    if token.word != before.word:
+        return False
+    if token.start < before.end:  # They are bytes of one character.
+        return True
+    if text[before.start : before.end] in ("", " "):  # The mark of a word's start is a token of its own.
+        return True
+    return all(map(joins_a_word, text[before.end - 1 : token.start + 1]))
+
+
+def _entities(runner: Runner, text: str, words: Sequence[Sequence[Token]], scores: Array) -> list[Entity]:
     assert runner.tokenizer is not None
     backend, unknown, labels = runner.tokenizer.backend, runner.options.get("unknown_id"), runner.options["labels"]
-    words = [] if is_plain_bio(labels) else [token.word for token in tokens]
     entities = []
-    for span in spans_of([labels[best] for best in scores.argmax(axis=1)], words):
+    for span in spans_of([labels[best] for best in scores.argmax(axis=1)]):
         part = slice(span.first, span.last + 1)
+        tokens = list(itertools.chain.from_iterable(words[part]))
         pieces: list[Any] = [
             _valid(text[token.start : token.end]) if token.id == unknown else backend.id_to_token(token.id)
-            for token in tokens[part]
+            for token in tokens
         ]
+        # In a script with no spaces, an entity may start at a piece that WordPiece marks with ##.
+        pieces[0] = pieces[0].removeprefix(getattr(backend.model, "continuing_subword_prefix", None) or "")
+        word = backend.decoder.decode(pieces) if backend.decoder else " ".join(pieces)
+        written = text[tokens[0].start : tokens[-1].end].lstrip()  # Some tokens take in the space before them.
         entities.append(
             {
                 "entity_group": span.kind,
                 "score": float(scores[part].max(axis=1).mean()),
-                "word": backend.decoder.decode(pieces) if backend.decoder else " ".join(pieces),
-                "start": tokens[span.first].start,
-                "end": tokens[span.last].end,
+                "word": word.lstrip(),
+                "start": tokens[-1].end - len(written),
+                "end": tokens[-1].end,
             }
         )
     return entities
@@ -239,9 +298,9 @@ TASK = Task(
         spreads=True,
     ),
     answers_in=answers_in,
-    read_examples=read_examples,
+    read_examples=lambda file, runner, reference: read_examples(file, reference)[0],
     metric=metric,
-    has_right_answers=False,
+    has_right_answers=lambda examples: any(example.is_gold for example in examples),
     conflicts=changed_entities,
     workload=lambda manifests: Workload(f"{len(WORKLOAD_TEXTS)} built-in texts", WORKLOAD_TEXTS),
     preprocessing=PREPROCESSING,

@@ -130,7 +130,8 @@ class Task:
         of any task can take the place of this one.
     read_examples: reads a file of examples for one runner. The second is the version that it is compared with.
     metric: scores a runner on those examples, higher being better.
-    has_right_answers: false where the examples hold only a reference's answers, so the metric says who is nearer it.
+    has_right_answers: false for examples that hold only a reference's answers, so the metric says who is nearer it.
+        For a metric that an export recorded, it is given none.
     conflicts: why the second manifest cannot take the first's place, their signatures aside.
     index: for answers that callers store. It records a runner's answers to golden inputs of the manifests.
     workload: what to time two versions on. By default, golden samples.
@@ -154,7 +155,7 @@ class Task:
     takes_tensors: bool = False
     read_examples: Callable[[DataFile, Runner, Runner], Sequence[Any]] | None = None
     metric: Callable[[Runner, Any], Mapping[str, float]] | None = None
-    has_right_answers: bool = True
+    has_right_answers: Callable[[Sequence[Any]], bool] = lambda examples: True
     conflicts: Callable[[Manifest, Manifest], list[str]] = lambda old, new: []
     index: Callable[[Runner, Sequence[Manifest]], Index] | None = None
     workload: Callable[[Sequence[Manifest]], Workload | None] | None = None

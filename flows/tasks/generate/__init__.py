@@ -117,7 +117,7 @@ def _provenance(
         )
     else:
         log.info("Read %(sentences)s sentences from %(file)s.", given.summary)
-        report["calibration"] = {**given.summary, "first": None, "built_in_sentences": built_in}
+        report["calibration"] = {**given.summary, "built_in_sentences": built_in}
         if built_in:
             notes.append(
                 f"{given.summary['file']} gave too few distinct texts that are not in the --eval file, "

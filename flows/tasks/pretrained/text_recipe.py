@@ -48,12 +48,10 @@ def text_recipe(
     complete = _with_evaluation(recipe, model, batches.evaluation)
 
     def without_user_text() -> Recipe:
-        no_rows = {name: summary | {"first": None} for name, summary in report.items()}
-        harmless = replace(complete, provenance=replace(provenance, report={**provenance.report, **no_rows}))
         if own is None:
-            return harmless
+            return complete
         stand_ins = make_batches(model.tokenizer, model.form, (), built_in.texts, ())
-        return _with_evaluation(harmless, model, stand_ins.evaluation)
+        return _with_evaluation(complete, model, stand_ins.evaluation)
 
     return replace(complete, without_user_text=without_user_text)
 

@@ -4,6 +4,7 @@ import itertools
 import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from registry.errors import InputError
 from registry.inputs.text.cells import HEAD_ROWS, mostly
@@ -27,9 +28,8 @@ def corpus_records(file: TextFile) -> tuple[str, Records] | None:
     if mostly(lines, lambda line: line.startswith("__label__") or line.split()[-1].startswith("__label__")):
         return "fasttext", _fasttext(file)
     has_blocks = 1 < len(blocks) <= len(lines) / 2
-    column = _word_column(lines, has_blocks)
-    if column is not None:
-        return "conll", _conll(file, column)
+    if columns := _conll_columns(lines, has_blocks):
+        return "conll", _conll(file, *columns)
     if has_blocks and file.suffix in (".txt", ".md", "") and _are_wrapped(blocks):
         log.warning("Reading each paragraph of %s as one text; --column lines takes each line.", file.path.name)
         return "paragraphs", ((at, {"text": " ".join(lines)}) for at, lines in _blocks(file.lines(), file))
@@ -57,31 +57,34 @@ def _fields(line: str) -> list[str]:
     return line.split("\t") if "\t" in line else line.split()
 
 
-def _word_column(lines: Sequence[str], has_blocks: bool) -> int | None:
-    """Where each line holds one word with its tags, the column of the words."""
+def _conll_columns(lines: Sequence[str], has_blocks: bool) -> tuple[int, list[int]] | None:
+    """Where each line holds one word with its tags, the column of the words and those of the tags."""
     rows = [_fields(line) for line in lines]
     width = len(rows[0]) if rows else 0
     rows = [row for row in rows if len(row) == width]
     if width < 2 or len(rows) < max(0.9 * len(lines), 3):
         return None
-    has_tags, words = False, []
+    tags, words = [], []
     for column, cells in enumerate(zip(*rows, strict=True)):
         is_tags = sum(bool(_ENTITY_TAG.fullmatch(cell)) for cell in cells) >= 0.9 * len(cells)
         if is_tags or (column and has_blocks and all(map(_WORD_CLASS.fullmatch, cells))):
-            has_tags = True
+            tags.append(column)
         elif not mostly(cells, str.isdecimal):
             words.append(column)
-    if not (has_tags and words) or mostly([row[words[0]] for row in rows], lambda cell: " " in cell):
+    if not (tags and words) or mostly([row[words[0]] for row in rows], lambda cell: " " in cell):
         return None
-    return words[0]
+    return words[0], tags
 
 
-def _conll(file: TextFile, column: int) -> Records:
+def _conll(file: TextFile, column: int, tags: Sequence[int]) -> Records:
     for at, lines in _blocks(file.lines(), file):
         rows = [row for row in map(_fields, lines) if len(row) > column]
         if column:  # CoNLL-U lists a contraction as "1-2" above its parts
             rows = [row for row in rows if not re.fullmatch(r"\d+[-.]\d+", row[0])]
-        yield at, {"text": " ".join(row[column] for row in rows)}
+        record: dict[str, Any] = {"text": " ".join(row[column] for row in rows)}
+        for number, tag in enumerate(tags, 1):
+            record[f"tags{number}"] = [row[tag] for row in rows if len(row) > tag]
+        yield at, record
 
 
 def _are_wrapped(blocks: Sequence[Sequence[str]]) -> bool:

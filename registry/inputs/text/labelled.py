@@ -1,7 +1,5 @@
 """Texts or pairs from a file, for a model with a trained head: alone, or each with its right label."""
 
-import hashlib
-import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from registry.errors import InputError
+from registry.inputs.examples import DataFile
 from registry.inputs.text.cells import NumberedRow, Table, asked_names, key, number, one_text, sample
 from registry.inputs.text.decoding import TextFile, open_text
 from registry.inputs.text.labels import LABEL_NAMES, accepted, are_flags, label_columns, one_hot_columns, truth_of
 from registry.inputs.text.pairs import FIRST_NAMES, MAX_PAIRS, SECOND_NAMES
+from registry.inputs.text.scored import OPTION, open_eval, summary_of
 from registry.inputs.text.sentences import MAX_SENTENCES, WHOLE_LINES, read_sentences
 from registry.inputs.text.table import read_table
 
@@ -23,7 +23,7 @@ Item = str | tuple[str, str]  # a text, or a pair of them
 _FIRSTS = FIRST_NAMES | {"text", "sentence", "query", "question", "premise"}
 _SECONDS = SECOND_NAMES | {"textpair", "document", "passage", "answer", "hypothesis"}
 _MOST_UNLABELLED = 0.1  # of the rows. Where -1 is commoner, it is a class such as negative.
-_OPTION = "--eval-columns"
+_KNOWN = _FIRSTS | _SECONDS | LABEL_NAMES
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,6 @@ class Labelled:
     items: Sequence[Item]  # a sample, where the file has more than MAX_PAIRS
     truths: Sequence[Any]  # for each, the indices of its labels; for a regression, its value
     summary: dict[str, Any]  # what was read, for the export's JSON
-
-
-def identity_of(examples: Sequence[Any]) -> str:
-    """The same for the same examples, however the file spelled or ordered them."""
-    return "sha256:" + hashlib.sha256("\n".join(sorted(map(json.dumps, examples))).encode()).hexdigest()
 
 
 def read_items(
@@ -49,15 +44,14 @@ def read_items(
         return sentences.texts, sentences.summary
     table, chosen = found
     items, count = sample((_item(row, chosen, file.path) for row in table.rows), MAX_SENTENCES)
-    first = _item(table.head[0], chosen, file.path)
-    return items, _summary(file, table, chosen) | {"pairs": count, "sampled": len(items), "first": first}
+    return items, summary_of(file, table, chosen, _KNOWN) | {"pairs": count, "sampled": len(items)}
 
 
 def find_pairs(file: TextFile, column: str | None, *, any_two: bool) -> tuple[Table, list[int]] | None:
     """The table, where two of its columns are asked for or named as a pair, or with `any_two` hold text."""
     if column and key(column) == WHOLE_LINES:
         return None
-    table = _table(file, column, expect_columns=bool(column))
+    table = read_table(file, _KNOWN | asked_names(column), expect_columns=bool(column), chosen=bool(column))
     chosen = table.find(column, file.path, "--column") if column else _named_texts(table)
     if not column and not any_two and table.named({"answer"}):  # a classifier may be meant to read either alone
         return None
@@ -72,16 +66,10 @@ def read_labelled(
     path: str | Path, options: Mapping[str, Any], *, encoding: str | None, columns: str | None
 ) -> Labelled:
     """`options` are the model's `labels` and `activation`. A label is given by its name or its index."""
-    file = open_text(path, encoding, "--eval-encoding")
-    table = _table(file, columns, expect_columns=True)
-    if not table.head:
-        raise InputError(f"{file.path} holds no examples: it has a header and no rows.")
-    texts, labels = _chosen_columns(table, columns, options, file.path)
-    examples, count = sample(_examples(table, texts, labels, options, file.path), MAX_PAIRS)
-    item, truth = examples[0]
-    first = [item, truth if isinstance(truth, float) else [options["labels"][index] for index in truth]]
-    summary = _summary(file, table, texts + labels) | {"rows": count, "sampled": len(examples), "first": first}
-    return Labelled([item for item, _ in examples], [truth for _, truth in examples], summary)
+    file = open_eval(DataFile(path, encoding, columns), _KNOWN)
+    texts, labels = _chosen_columns(file.table, columns, options, file.path)
+    found = file.sampled(_examples(file.table, texts, labels, options, file.path), texts + labels, MAX_PAIRS)
+    return Labelled([item for item, _ in found.rows], [truth for _, truth in found.rows], found.summary)
 
 
 def _examples(
@@ -115,11 +103,6 @@ def _index_beside(table: Table, cells: Sequence[str], column: int) -> str:
     return next((cells[at] for at in table.named(LABEL_NAMES) if at != column and at < len(cells)), "")
 
 
-def _table(file: TextFile, columns: str | None, *, expect_columns: bool) -> Table:
-    known = _FIRSTS | _SECONDS | LABEL_NAMES | asked_names(columns)
-    return read_table(file, known, expect_columns=expect_columns, chosen=bool(columns))
-
-
 def _named_texts(table: Table) -> list[int]:
     firsts, seconds = table.named(_FIRSTS), table.named(_SECONDS)
     return firsts + seconds if len(firsts) == 1 and len(seconds) <= 1 else []
@@ -131,11 +114,11 @@ def _chosen_columns(
     """One or two columns of text, and the column of labels or a column for each label."""
     one_hot = one_hot_columns(table, options)
     if columns:
-        chosen = table.find(columns, path, _OPTION)
+        chosen = table.find(columns, path, OPTION)
         if one_hot and len(chosen) <= 2 and all(map(table.has_phrases, chosen)):
             return chosen, one_hot
         if len(set(chosen)) != len(chosen) or len(chosen) not in (2, 3):
-            raise InputError(f"{_OPTION} takes TEXT,LABEL or FIRST,SECOND,LABEL, not {columns!r}.")
+            raise InputError(f"{OPTION} takes TEXT,LABEL or FIRST,SECOND,LABEL, not {columns!r}.")
         return chosen[:-1], chosen[-1:]
     labels = one_hot or label_columns(table, options)
     texts = [column for column in table.text_columns(1) if column not in labels]
@@ -147,7 +130,7 @@ def _chosen_columns(
     if not texts or not (one_hot or len(labels) == 1):
         raise InputError(
             f"{path} needs a column of text, or two for pairs, and one of labels, and it is not clear which they are "
-            f"among {table.preview(table.columns)}. Name them text, text_pair and label in a header, or pass {_OPTION} "
+            f"among {table.preview(table.columns)}. Name them text, text_pair and label in a header, or pass {OPTION} "
             "TEXT,LABEL or FIRST,SECOND,LABEL."
         )
     return texts, labels
@@ -158,8 +141,3 @@ def _item(row: NumberedRow, columns: Sequence[int], path: Path) -> Item:
     if not all(texts):
         raise InputError(f"Line {at} of {path} lacks a text. Complete or remove it.")
     return texts[0] if len(texts) == 1 else (texts[0], texts[1])
-
-
-def _summary(file: TextFile, table: Table, columns: Sequence[int]) -> dict[str, Any]:
-    names = [table.safe_label(column, _FIRSTS | _SECONDS | LABEL_NAMES) for column in columns]
-    return {"file": file.path.name, "encoding": file.encoding, "format": table.format, "columns": names}

@@ -6,14 +6,13 @@ import json
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from registry.errors import InputError
-from registry.inputs.text.cells import NumberedRow, Table, asked_names, mostly, number, number_or_flag, one_text, sample
-from registry.inputs.text.decoding import open_text
-from registry.inputs.text.table import read_table
+from registry.inputs.examples import DataFile
+from registry.inputs.text.cells import NumberedRow, Table, mostly, number, number_or_flag, one_text
+from registry.inputs.text.scored import OPTION, Examples, open_eval
 
 MAX_PAIRS = 3000
 _STEMS = ("sentence", "sent", "text", "question", "文")
@@ -31,7 +30,6 @@ _COUNT_WORDS = re.compile(
 )
 _QUERY_NAMES, _DOCUMENT_NAMES = {"query", "question"}, {"document", "passage", "answer"}
 _MOST_GRADES = 6
-_OPTION = "--eval-columns"
 
 
 class Pair(NamedTuple):
@@ -40,11 +38,7 @@ class Pair(NamedTuple):
     score: float
 
 
-@dataclass(frozen=True)
-class Pairs:
-    rows: tuple[Pair, ...]  # a sample, where the file has more than MAX_PAIRS
-    summary: dict[str, Any]  # what was read, for the export's JSON
-
+class Pairs(Examples[Pair]):
     @property
     def texts(self) -> list[str]:
         return list(dict.fromkeys(text for pair in self.rows for text in pair[:2]))
@@ -57,29 +51,16 @@ class Pairs:
 
 
 def read_pairs(path: str | Path, *, encoding: str | None = None, columns: str | None = None) -> Pairs:
-    file = open_text(path, encoding, "--eval-encoding")
-    known = FIRST_NAMES | SECOND_NAMES | _QUERY_NAMES | _DOCUMENT_NAMES | _SCORE_NAMES | _LABEL_NAMES
-    known |= asked_names(columns)
-    table = read_table(file, known, expect_columns=True, chosen=bool(columns))
-    if not table.head:
-        raise InputError(f"{file.path} holds no pairs: it has a header and no rows.")
-    chosen = table.find(columns, file.path, _OPTION) if columns else _pair_columns(table, file.path)
+    names = FIRST_NAMES | SECOND_NAMES | _QUERY_NAMES | _DOCUMENT_NAMES | _SCORE_NAMES | _LABEL_NAMES
+    file = open_eval(DataFile(path, encoding, columns), names)
+    chosen = file.asked or _pair_columns(file.table, file.path)
     if len(set(chosen)) != 3:
-        raise InputError(f"{_OPTION} takes three columns, FIRST,SECOND,SCORE, not {columns!r}.")
-    _check_one_notation(table, chosen[2], file.path)
-    kept, count = sample((_pair(row, chosen, file.path) for row in table.rows), MAX_PAIRS)
-    if count < 3 or len({pair.score for pair in kept}) < 2:
+        raise InputError(f"{OPTION} takes three columns, FIRST,SECOND,SCORE, not {columns!r}.")
+    _check_one_notation(file.table, chosen[2], file.path)
+    found = file.sampled((_pair(row, chosen, file.path) for row in file.table.rows), chosen, MAX_PAIRS, "pairs")
+    if len(found.rows) < 3 or len({pair.score for pair in found.rows}) < 2:
         raise InputError(f"{file.path} has nothing to rank: it needs at least three pairs, and scores that differ.")
-    summary = {
-        "file": file.path.name,
-        "encoding": file.encoding,
-        "format": table.format,
-        "columns": [table.safe_label(column, known) for column in chosen],
-        "pairs": count,
-        "sampled": len(kept),
-        "first": list(_pair(table.head[0], chosen, file.path)),
-    }
-    return Pairs(tuple(kept), summary)
+    return Pairs(tuple(found.rows), found.summary)
 
 
 def _pair_columns(table: Table, path: Path) -> list[int]:
@@ -100,7 +81,7 @@ def _pair_columns(table: Table, path: Path) -> list[int]:
         raise InputError(
             f"{path} needs two columns of text and one of scores, and it is not clear which they are among "
             f"{table.preview(table.columns)}. Name them sentence1, sentence2 and score in a header, "
-            f"or pass {_OPTION} FIRST,SECOND,SCORE."
+            f"or pass {OPTION} FIRST,SECOND,SCORE."
         )
     return texts + scores
 

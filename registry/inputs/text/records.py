@@ -154,18 +154,23 @@ def arrow_records(file: TextFile) -> Iterator[dict[str, Any]]:
                 for start in range(0, len(batch), _ROWS_AT_ONCE):
                     for record in batch.slice(start, _ROWS_AT_ONCE).to_pylist():
                         for name, names in classes.items():
-                            record.setdefault(f"{name}_text", names.get(record.get(name)))
+                            record.setdefault(f"{name}_text", _named(record.get(name), names))
                         yield record
         except (pyarrow.ArrowException, OSError, ValueError) as error:
             raise InputError(f"{path} cannot be read as Parquet or Arrow ({error}). Save it again.") from None
+
+
+def _named(indices: Any, names: dict[int, str]) -> Any:
+    return [names.get(index) for index in indices] if isinstance(indices, list) else names.get(indices)
 
 
 def _class_names(schema: Any) -> dict[str, dict[int, str]]:
     stored = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
     classes = {}
     for column, feature in stored.get("info", {}).get("features", {}).items():
-        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
-            classes[column] = dict(enumerate(feature.get("names", ())))
+        item = feature.get("feature", feature) if isinstance(feature, dict) else None  # A list has one for each item.
+        if isinstance(item, dict) and item.get("_type") == "ClassLabel":
+            classes[column] = dict(enumerate(item.get("names", ())))
     return classes
 
 

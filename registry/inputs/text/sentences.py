@@ -49,7 +49,6 @@ def read_sentences(path: str | Path, *, encoding: str | None = None, column: str
         "sentences": count,
         "rows_without_text": len(empty_rows),
         "sampled": len(kept),
-        "first": first,
     }
     return Sentences(file.path.name, tuple(kept), summary)
 

@@ -69,7 +69,7 @@ def test_any_encoding_and_line_ending_gives_the_same_sentences(save, sentences, 
     path = save(ending + (" " + ending * 2).join(sentences), encoding=encoding)
     read = read_sentences(path)
     assert read.texts == sentences
-    assert (read.summary["sentences"], read.summary["first"]) == (len(sentences), sentences[0])
+    assert read.summary["sentences"] == len(sentences) and sentences[0] not in str(read.summary)
     assert sentences[0] in path.read_bytes().decode(read.summary["encoding"])
 
 
@@ -201,7 +201,6 @@ def test_a_large_corpus_is_sampled_evenly_without_being_held(save):
     tracemalloc.stop()
     assert peak < path.stat().st_size / 4
     assert (read.summary["sentences"], len(read.texts)) == (20_000, MAX_SENTENCES)
-    assert read.summary["first"].startswith("Sentence 0 ")
     assert 400 < sum(int(text.split()[1]) >= 10_000 for text in read.texts) < 620
     assert read_sentences(path).texts == read.texts
 

@@ -8,6 +8,7 @@ import sys
 import mlflow.pyfunc
 import numpy as np
 import pandas as pd
+import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -102,9 +103,8 @@ def test_entities_come_back_from_any_scheme_that_marks_their_ends(entities, mark
     assert spans_of(labels) == expected
 
 
-def test_marks_may_follow_the_kind_and_the_pieces_of_a_word_stay_together():
+def test_marks_may_follow_the_kind():
     assert spans_of(["PER-B", "PER-I", "PER-B", "O"]) == [("PER", 0, 1), ("PER", 2, 2)]
-    assert spans_of(["S-A", "S-A", "S-A"], words=[0, 0, 1]) == [("A", 0, 1), ("A", 2, 2)]
 
 
 @settings(max_examples=30)
@@ -170,6 +170,50 @@ def test_long_rows_of_an_eval_file_are_scored(models, task, tmp_path):
     examples = TASKS[task].read_examples(DataFile(tmp_path / "rows.jsonl"), runner, runner)
     [score] = TASKS[task].metric(runner, examples).values()
     assert len(examples) == 5 and -100 <= score <= 100
+
+
+def gold_rows(model):
+    """The model's own tags, but for one entity that it misses."""
+    rows = []
+    for text in EXAMPLES["tag"]:
+        rows.append((text.split(), [LABELS["tag"][table("tag")[WORDS.index(word)].argmax()] for word in text.split()]))
+    found = sum(map(len, model.predict(EXAMPLES["tag"])))
+    [quiet] = [word for word in WORDS[4:] if not model.predict(word)][:1]
+    return [*rows, ([quiet], ["B-PET"])], 100 * 2 * found / (2 * found + 1)
+
+
+@pytest.mark.parametrize("form", ["conll", "conll2003", "jsonl", "csv", "parquet"])
+def test_a_tagger_is_scored_against_gold_tags(models, tmp_path, form):
+    (rows, expected), path = gold_rows(models["tag"]), tmp_path / f"gold.{form}"
+    if form.startswith("conll"):
+        between = " NN B-NP " if form == "conll2003" else "\t"
+        path.write_text("\n\n".join("\n".join(map(between.join, zip(*row, strict=True))) for row in rows))
+    elif form == "jsonl":
+        path.write_text("\n".join(json.dumps({"tokens": words, "ner_tags": tags}) for words, tags in rows))
+    elif form == "csv":
+        path.write_text("text,tags\n" + "".join(f"{' '.join(words)},{' '.join(tags)}\n" for words, tags in rows))
+    else:
+        names = LABELS["tag"][::-1]
+        records = [{"tokens": words, "ner_tags": list(map(names.index, tags))} for words, tags in rows]
+        features = {"ner_tags": {"_type": "List", "feature": {"_type": "ClassLabel", "names": names}}}
+        stored = {"huggingface": json.dumps({"info": {"features": features}})}
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records, metadata=stored), path)
+    task, runner = TASKS["tag"], models["tag"].runner
+    examples = task.read_examples(DataFile(path), runner, runner)
+    assert task.metric(runner, examples) == {"entity_f1": pytest.approx(expected)} and task.has_right_answers(examples)
+    alone = task.read_examples(DataFile(path, columns="text" if form[0] == "c" else "tokens"), runner, runner)
+    assert task.metric(runner, alone) == {"entity_f1": 100} and not task.has_right_answers(alone)
+
+
+@pytest.mark.parametrize(
+    ("tags", "message"),
+    [([0, 1], "not as a number"), (["O", "B-ANIMAL"], "none of the model's kinds"), (["O", "B-PET"], "3 words and 2")],
+)
+def test_tags_that_do_not_fit_are_refused(models, tmp_path, tags, message):
+    rows = [{"tokens": words.split(), "tags": tags} for words in ("a cat", "a dog", "the cat sat")]
+    (tmp_path / "gold.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with pytest.raises(InputError, match=message):
+        TASKS["tag"].read_examples(DataFile(tmp_path / "gold.jsonl"), models["tag"].runner, models["tag"].runner)
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def test_an_export_reports_what_it_read_and_scores_the_pairs(store, tmp_path):
     spearman = write_pairs(tmp_path / "pairs.jsonl", model, noise=1)
     document, uri = export(model, "--calibration", "own.csv", "--eval", "pairs.jsonl")
     assert document["name"] == "my-encoder"
-    assert {"encoding": "cp932", "sentences": 2, "first": None}.items() <= document["calibration"].items()
+    assert {"encoding": "cp932", "sentences": 2}.items() <= document["calibration"].items()
     assert_matches(uri, model)
     manifest = registry.load(uri).manifest
     assert [spec.name for spec in manifest.signature.inputs] == ["input_ids", "attention_mask", "token_type_ids"]

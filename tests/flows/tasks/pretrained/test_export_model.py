@@ -55,7 +55,7 @@ def assert_answers_as_its_library(model, task, tmp_path):
         return
     name, options = {
         "classify": ("text-classification", {"truncation": True}),
-        "tag": ("token-classification", {"aggregation_strategy": "simple"}),
+        "tag": ("token-classification", {"aggregation_strategy": "first"}),
         "classify-image": ("image-classification", {}),
     }[task]
     pipeline = transformers.pipeline(name, str(model), device="cpu")

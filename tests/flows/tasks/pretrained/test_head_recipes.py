@@ -15,6 +15,7 @@ import flows
 from flows.tasks.pretrained.library import running
 from flows.tasks.pretrained.pictures import generated_picture
 from registry.errors import InputError
+from registry.tasks import tag
 from registry.tasks.tokenizer import load_tokenizer
 from tests.support.encoders import (
     AWKWARD,
@@ -30,6 +31,7 @@ from tests.support.heads import (
     assert_same_answers,
     metric_of,
     predict_with_torch,
+    runner_of,
     write_image_head,
     write_text_head,
 )
@@ -82,12 +84,26 @@ def test_a_classifier_answers_as_the_pipeline_does(tmp_path, architecture, label
 
 
 @pytest.mark.parametrize(("architecture", "side"), [("bert", "left"), ("xlm-roberta", "right")])
-def test_a_tagger_answers_as_the_pipeline_does(tmp_path, architecture, side):
+def test_a_tagger_gives_whole_words_as_the_pipeline_does(tmp_path, architecture, side):
     write_text_head(tmp_path, TAGS, architecture=architecture, kind="Token")
     edit_json(tmp_path / "tokenizer_config.json", truncation_side=side)
-    expected = pipeline("token-classification", tmp_path)(AWKWARD, aggregation_strategy="simple")
-    assert sum(map(len, expected)) > 10
-    assert_same_answers(predict_with_torch(flows.pretrained(tmp_path), AWKWARD, truncate=True), expected)
+    texts = ["", "The Cat", "Okafor and the dog of Naxos", "Maria is in Munich with 12 cats", "a " * 400]
+    recipe = flows.pretrained(tmp_path)
+    found = predict_with_torch(recipe, texts, truncate=True)
+    assert sum(map(len, found)) > 5
+    for text, entities in zip(texts, found, strict=True):
+        assert all(f" {entity['word']} " == f" {text} "[entity["start"] : entity["end"] + 2] for entity in entities[:5])
+    if architecture == "bert":  # The pipeline knows no other tokenizer's words.
+        assert_same_answers(found, pipeline("token-classification", tmp_path)(texts, aggregation_strategy="first"))
+
+    runner = runner_of(recipe, running(recipe.module))
+    for text, words in (("Okafor, the Naxos cat.", 6), ("東京の猫", 4)):
+        [served] = tag.answer(runner, [text])
+        feeds = tag.PREPROCESSING.feeds(runner, text)
+        [gated] = tag.answers_in(runner.options, feeds, runner.run(feeds))
+        assert len(served.scores) == words and not any("#" in entity["word"] for entity in served.entities)
+        if text.isascii():
+            np.testing.assert_array_equal(gated.scores, served.scores)
 
 
 @pytest.mark.parametrize(
