@@ -31,17 +31,13 @@ from flows.progress import log
 from flows.settings import Settings
 from flows.tasks.flow.recipe import student_recipe
 from flows.tasks.pretrained.source import locate, with_weights
+from registry.bundle.evidence import CPU
 from registry.bundle.manifest import MAIN, Manifest
 from registry.devices.hardware import describe_host
-from registry.devices.providers import providers_of
-from registry.devices.session import open_session
-from registry.devices.target import target_for
+from registry.devices.providers import CUDA
 from registry.evidence.summary import evidence_notes
 from registry.inputs.text.sentences import built_in_sentences, read_sentences
 from registry.measuring.timer import time_in_rounds
-from registry.tasks.flow.gpu_loops import bucket_lengths, solve_plainly
-from registry.tasks.flow.gpu_steppers import CapturedRollout, open_euler_step, solve_on_device
-from registry.tasks.flow.rollout import rollout_of
 from registry.tensors import Array, Feeds
 from scripts.bench.common import parser_for, ratios, spread, student_inputs
 from tests.support.building import bundle_of
@@ -132,28 +128,16 @@ def on_torch(bench: Bench, student: Any, start: Feeds, steps: int, half: bool, c
     return solve if half else true_fp32()(solve)
 
 
-def own_ways(bench: Bench, root: Path, manifest: Manifest, start: Feeds) -> Entrants:
-    """Each way through `fp16` by itself, whatever the evidence chose, and then what `Sampler` does."""
-    model, signature = root / str(manifest.variants["fp16"].parts[MAIN].model), manifest.signature
-    schedule = rollout_of(manifest.task_options)
-    opened = partial(open_session, model, target_for(providers_of(bench.device)[0]))
-    length = next(length for length in bucket_lengths(signature.axes["T"]) if length >= start["x"].shape[2])
-
-    def on_device() -> Call:
-        session = opened()
-        return partial(solve_on_device, session, open_euler_step(session), start, schedule)
-
+def own_ways(bench: Bench, root: Path, start: Feeds) -> Entrants:
     def sampler(**options: Any) -> Call:
         sample = registry.Sampler(registry.load(root, **options)).sample
         return partial(sample, start["mu"], start["spks"], start["cond"], seed=0)
 
+    by_name = [CPU] if bench.dry_run else [CUDA, CPU]  # a load that names its providers captures no CUDA graph
     return {
-        "ortship fp16, plain loop": lambda: partial(solve_plainly, opened(), start, schedule),
-        "ortship fp16, state on the device": on_device,
-        "ortship fp16, CUDA graph": lambda: partial(
-            CapturedRollout(model, opened(), {}, signature, length), start, schedule
-        ),
-        "ortship fp16, as Sampler serves it": partial(sampler, device=bench.device, variant="fp16"),
+        "ortship fp32": partial(sampler, device=bench.device, variant="onnx"),
+        "ortship fp16, plain loop": partial(sampler, providers=by_name, variant="fp16"),
+        "ortship fp16": partial(sampler, device=bench.device, variant="fp16"),
         "ortship engine-fp16": partial(sampler, variant="engine-fp16"),
     }
 
@@ -172,7 +156,7 @@ def bench_student(bench: Bench) -> None:
     entrants: Entrants = {
         "Eager torch, fp32": partial(in_torch, half=False),
         "Eager torch, fp16": partial(in_torch, half=True),
-        **own_ways(bench, root, manifest, start),
+        **own_ways(bench, root, start),
         "torch.compile, fp16, CUDA graphs": partial(in_torch, half=True, compiled=True),
     }
     results, absent = race(bench, entrants)

@@ -13,7 +13,7 @@ def test_the_dry_run_times_every_path_but_the_engines_and_all_give_torchs_answer
     lines = capsys.readouterr().out.splitlines()
     rows = [line.strip("| ").split(" | ") for line in lines if line.startswith("| ") and "Relative L2" not in line]
     errors = [float(row[-1]) for row in rows if "engine" not in row[0]]
-    assert len(errors) == 7 + 6 + 6, lines
+    assert len(errors) == 6 + 6 + 6, lines
     assert max(errors) < 0.01
     assert sum("ortship engine-fp16" in line for line in lines) == 3
 
