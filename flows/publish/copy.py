@@ -11,7 +11,7 @@ from pathlib import Path
 from flows.progress import log
 from flows.publish import register
 from flows.publish.tracking import export_run, log_evidence
-from registry.bundle import approval, attached
+from registry.bundle import approval, attached, upgrade
 from registry.bundle.files import checked, describe_folder, inside
 from registry.bundle.manifest import MANIFEST_NAME, File, parse_manifest
 from registry.errors import BundleError, InputError, NotFoundError, RegistryError
@@ -67,11 +67,11 @@ def copy_version(source: Store, uri: str, target: Store, name: str | None = None
 
 def _carried_tags(version: Version, name: str) -> dict[str, str]:
     """Leave behind the tags that name other versions by their numbers, which mean something else there."""
-    left_behind = [ShadowEvidence.TAG_PREFIX, EXTENDS_TAG]
-    if name != version.name and any(key.startswith(approval.TAG_PREFIX) for key in version.tags):
+    tags, left_behind = upgrade.version_tags(version.tags), [ShadowEvidence.TAG_PREFIX, EXTENDS_TAG]
+    if name != version.name and any(key.startswith(approval.TAG_PREFIX) for key in tags):
         log.warning("An approval binds the model's name, so the copy needs approvals of its own.")
         left_behind.append(approval.TAG_PREFIX)
-    return {key: value for key, value in version.tags.items() if not key.startswith(tuple(left_behind))}
+    return {key: value for key, value in tags.items() if not key.startswith(tuple(left_behind))}
 
 
 def _download(store: Store, bundle: Bundle, root: Path) -> Sequence[File]:
@@ -133,10 +133,10 @@ def _store(
 
 def _bring_up_to_date(store: Store, copy: Version, tags: Mapping[str, str]) -> None:
     """Add the approvals and the evidence that the source has gained since it was copied."""
-    news = {key: value for key, value in tags.items() if key.startswith(approval.TAG_PREFIX) and key not in copy.tags}
-    own_evidence = attached.evidence_tags(copy.tags)
+    own = upgrade.version_tags(copy.tags)
+    news = {key: value for key, value in tags.items() if key.startswith(approval.TAG_PREFIX) and key not in own}
     for key, value in attached.evidence_tags(tags).items():
-        if _measured_at(value) > _measured_at(own_evidence.get(key, "")):
+        if _measured_at(value) > _measured_at(own.get(key, "")):
             news[key] = value
     if not news:
         return

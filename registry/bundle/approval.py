@@ -13,10 +13,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from registry.bundle import keys
+from registry.bundle import keys, upgrade
 from registry.bundle.record import Record
 
-TAG_PREFIX = "ortship.approval."
+TAG_PREFIX = "mlflow.ortship.approval."
 MLFLOW_NOTE = "registered_model_meta"  # older releases of MLflow write this file into each folder that they load
 _TAG_KEY = re.compile(re.escape(TAG_PREFIX) + r"([0-9a-f]{8})\.([0-9]{1,4})")
 _MAX_TAG_CHARACTERS = 5000  # the least that any MLflow store accepts
@@ -100,7 +100,7 @@ def sign(claim: Claim, key: keys.PrivateKey) -> Approval:
 def read_approvals(tags: Mapping[str, str]) -> Iterator[Approval]:
     """The approvals among a version's tags, less those that are damaged or unfinished."""
     pieces: dict[str, dict[int, str]] = {}
-    for tag, value in tags.items():
+    for tag, value in upgrade.version_tags(tags).items():
         if match := _TAG_KEY.fullmatch(tag):
             pieces.setdefault(match[1], {})[int(match[2])] = value
     for _, numbered in sorted(pieces.items()):

@@ -16,7 +16,6 @@ from registry.bundle.record import Record
 log = logging.getLogger("ortship")
 
 TAG_PREFIX = "mlflow.ortship.evidence."  # The UI hides these, and they would fill its list of versions.
-_EARLIER_PREFIX = "ortship.evidence."
 FORMAT = 2
 _MAX_TAG_CHARACTERS = 5000  # the least that any MLflow store accepts
 
@@ -58,8 +57,7 @@ def _ever_shorter(evidence: Evidence) -> Iterator[Evidence]:
 
 def evidence_tags(tags: Mapping[str, str]) -> dict[str, str]:
     """The tags that hold evidence, under today's keys. Measuring again also replaces what earlier releases attached."""
-    earlier = {f"mlflow.{key}": value for key, value in tags.items() if key.startswith(_EARLIER_PREFIX)}
-    return earlier | {key: value for key, value in tags.items() if key.startswith(TAG_PREFIX)}
+    return {key: value for key, value in upgrade.version_tags(tags).items() if key.startswith(TAG_PREFIX)}
 
 
 def with_attached(manifest: Manifest, tags: Mapping[str, str]) -> Manifest:

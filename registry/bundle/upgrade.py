@@ -13,6 +13,7 @@ Document = dict[str, Any]
 
 _GRAPH = "main"
 _FIELDS_OF_A_PART = ("model", "settings", "session_config", "candidates", "needs", "coverage")
+_ONCE_VISIBLE = ("ortship.evidence.", "ortship.approval.", "ortship.shadow.", "ortship.audit.")
 
 
 def manifest(old: Document) -> Document:
@@ -32,6 +33,17 @@ def manifest(old: Document) -> Document:
 def attached(tag: Document) -> Document:
     """A tag of evidence, from format 1 to format 2. Any other comes back as it is."""
     return tag | {"format": 2, "evidence": _evidence(tag["evidence"])} if tag["format"] == 1 else tag
+
+
+def tag_key(stored: str) -> str:
+    """The key that a version's tag has today. Those that hold documents filled MLflow's list, and are now hidden."""
+    return f"mlflow.{stored}" if stored.startswith(_ONCE_VISIBLE) else stored
+
+
+def version_tags(stored: Mapping[str, str]) -> dict[str, str]:
+    """The tags under today's keys. Where both keys are stored, today's was written later."""
+    earlier = {tag_key(key): value for key, value in stored.items()}
+    return earlier | {key: value for key, value in stored.items() if key in earlier}
 
 
 def case_in(tensors: Mapping[str, Array]) -> Document | None:

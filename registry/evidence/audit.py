@@ -12,7 +12,7 @@ _PRECEDENCE = ("inconclusive", "holding", "failing")
 
 
 class AuditEvidence(ServerEvidence):
-    TAG_PREFIX: ClassVar[str] = "ortship.audit."
+    TAG_PREFIX: ClassVar[str] = "mlflow.ortship.audit."
 
     variant: str
     provider: str

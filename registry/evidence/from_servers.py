@@ -5,6 +5,7 @@ import logging
 from collections.abc import Mapping
 from typing import ClassVar, Self
 
+from registry.bundle import upgrade
 from registry.bundle.record import Record
 from registry.storage.reference import MANIFEST_TAG
 
@@ -30,10 +31,10 @@ class ServerEvidence(Record):
 
     @classmethod
     def read_tags(cls, tags: Mapping[str, str]) -> dict[str, Self]:
-        """The evidence about this version by its tag's key, oldest first."""
+        """The evidence about this version by its tag's stored key, oldest first."""
         found = {}
         for key, value in tags.items():
-            evidence = cls._parse(key, value) if key.startswith(cls.TAG_PREFIX) else None
+            evidence = cls._parse(key, value) if upgrade.tag_key(key).startswith(cls.TAG_PREFIX) else None
             if evidence is not None and evidence.manifest_sha256 == tags.get(MANIFEST_TAG):
                 found[key] = evidence
         return dict(sorted(found.items(), key=lambda entry: entry[1].measured_at))

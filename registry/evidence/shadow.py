@@ -31,7 +31,7 @@ class Agreed(Record):
 class ShadowEvidence(ServerEvidence):
     """It lies on the candidate's version, in one tag for each server process and holder."""
 
-    TAG_PREFIX: ClassVar[str] = "ortship.shadow."
+    TAG_PREFIX: ClassVar[str] = "mlflow.ortship.shadow."
 
     holder: Traffic
     candidate: Traffic

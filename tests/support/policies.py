@@ -52,7 +52,7 @@ def sign(name, number, key, *options, ok=True):
 
 def approval_tags(client, name, number):
     tags = client.get_model_version(name, str(number)).tags
-    return {key: value for key, value in tags.items() if key.startswith("ortship.approval.")}
+    return {key: value for key, value in tags.items() if key.startswith("mlflow.ortship.approval.")}
 
 
 def set_tags(client, name, number, tags):

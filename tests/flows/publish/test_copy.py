@@ -19,7 +19,8 @@ from tests.support.versions import assert_serves, flip_bit
 
 pytestmark = pytest.mark.slow
 
-APPROVAL = "ortship.approval.0123abcd.1"
+EARLIER_APPROVAL = "ortship.approval.0123abcd.1"
+APPROVAL = f"mlflow.{EARLIER_APPROVAL}"
 
 
 def copy(*words):
@@ -50,7 +51,7 @@ def test_a_copy_on_another_registry_is_whole_and_stands_alone(source, shared_ser
 
     target = Store(shared_server, shared_server)
     version = target.resolve(done["uri"])
-    assert version.tags[key] == value and "ortship.shadow.1" not in version.tags
+    assert version.tags[key] == value and not any("shadow" in tag for tag in version.tags)
     assert version.tags["ortship.copied_from"] == f"models:/{name}/1 at {source.address}"
     assert version.description.endswith("Our note.") and version.description.count(version.run_id) == 2
     assert "report.html" in [entry.path for entry in target.client.list_artifacts(version.run_id)]
@@ -58,7 +59,7 @@ def test_a_copy_on_another_registry_is_whole_and_stands_alone(source, shared_ser
         StoredFiles(target, version).check(file)
 
     # A repeat adds what the source has gained, and no version.
-    source.client.set_model_version_tag(name, "1", APPROVAL, "signed")
+    source.client.set_model_version_tag(name, "1", EARLIER_APPROVAL, "signed")
     _, newer = attach_evidence(source, name, "2031-01-01T00:00:00Z")
     assert copy(f"models:/{name}/1", "--to", shared_server)["reused"]
     [version] = target.versions(name)

@@ -71,6 +71,17 @@ def test_a_removed_key_counts_for_nothing_and_the_history_says_so(shelf, tmp_pat
     assert ["from lead" in move.reason for move in changes] == [True, False] and changes[1].by
 
 
+def test_an_approval_is_hidden_from_the_list_and_a_visible_one_still_counts(shelf, tmp_path):
+    shelf.add()
+    set_policy(shelf.name, tmp_path, "lead")
+    sign(shelf.name, 1, tmp_path / "lead.pem")
+    [(key, value)] = approval_tags(shelf.client, shelf.name, 1).items()
+    shelf.client.delete_model_version_tag(shelf.name, "1", key)
+    set_tags(shelf.client, shelf.name, 1, {key.removeprefix("mlflow."): value})
+    assert_serves(registry.load(shelf.champion))
+    assert sign(shelf.name, 1, tmp_path / "lead.pem")["repeated"]
+
+
 def test_a_damaged_policy_admits_nothing_until_it_is_stored_again(shelf, tmp_path):
     shelf.add()
     shelf.client.set_registered_model_tag(shelf.name, POLICY_TAG, '{"a_rule_of_a_later_release": 1}')
