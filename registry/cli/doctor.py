@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 import click
 from rich.table import Table
 
 from registry.cli.command import Result, device_option, plugin_option, reports, table
+from registry.errors import InputError
 from registry.escape import one_line
 
 if TYPE_CHECKING:
@@ -23,13 +24,19 @@ if TYPE_CHECKING:
 def doctor(uri: str | None, device: str, plugins: tuple[str, ...]) -> Result:
     """Show which providers really open here, and what is wrong with the installation.
 
-    With a URI, load that version as a service would, and say why each other variant is passed over.
-    The exit status is 1 where there is a problem or the version does not load.
+    With a URI, load that version as a service would, and say why each other variant is passed over. The model's
+    policy holds, or that of ORTSHIP_POLICY. The exit status is 1 where there is a problem or the version does
+    not load.
     """
+    from registry.bundle.policy import pinned_policy
     from registry.devices.hardware import cpu_name, cpu_quota
     from registry.operations.doctor import check_host, diagnose
 
     checkup = check_host()
+    try:
+        pinned = pinned_policy()
+    except InputError as error:  # No version loads, but the rest of the checkup still helps.
+        checkup, pinned, uri = replace(checkup, problems=(*checkup.problems, str(error))), None, None
     gpus = checkup.machine.gpus if checkup.machine else ()
     data: dict[str, Any] = {
         "cpu": cpu_name(),
@@ -37,6 +44,7 @@ def doctor(uri: str | None, device: str, plugins: tuple[str, ...]) -> Result:
         "gpus": [asdict(gpu) for gpu in gpus],
         "packages": checkup.packages,
         "providers": [asdict(probe) for probe in checkup.probes],
+        "pinned_policy": pinned.describe() if pinned else None,
         "problems": list(checkup.problems),
     }
     shown: list[str | Table] = [
@@ -44,13 +52,17 @@ def doctor(uri: str | None, device: str, plugins: tuple[str, ...]) -> Result:
         *(f"GPU {number}:    {gpu.name}, SM {gpu.architecture}" for number, gpu in enumerate(gpus)),
         *_host_lines(checkup),
     ]
+    if pinned:
+        shown.append(one_line(f"ORTSHIP_POLICY pins a policy, {pinned.replace(applies_to=None).describe()}."))
     ok = not checkup.problems
     if uri and checkup.machine:
         from registry.loading.selection import LoadOptions
         from registry.storage.opening import open_bundle
+        from registry.storage.reference import is_reference, parse_reference
 
-        bundle = open_bundle(uri)
-        diagnosis = diagnose(bundle, LoadOptions(device=device, plugins=plugins), checkup.machine)
+        bundle, reference = open_bundle(uri), parse_reference(uri) if is_reference(uri) else None
+        options = LoadOptions(device=device, plugins=plugins, policy=pinned)
+        diagnosis = diagnose(bundle, reference, options, checkup.machine)
         data |= {"name": bundle.name, "version": bundle.version, **asdict(diagnosis)}
         shown += _version_lines(bundle.label, diagnosis)
         ok = ok and not diagnosis.error

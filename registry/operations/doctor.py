@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from registry.devices.machine import Machine
     from registry.loading.selection import LoadOptions
     from registry.storage.bundle import Bundle
+    from registry.storage.reference import Reference
 
 # Each of these writes the same `onnxruntime` folder, so the last one installed damages the others.
 _ORT_BUILDS = re.compile(r"onnxruntime(-(gpu|directml|openvino|qnn|rocm|migraphx|cann|webgpu|training|trt-rtx))?")
@@ -117,12 +118,14 @@ def mismatches(packages: Mapping[str, str], linked: str | None, provider_rtx: st
     return problems
 
 
-def diagnose(bundle: Bundle, options: LoadOptions, machine: Machine) -> Diagnosis:
-    """Load the version as a service would, golden replay included."""
+def diagnose(bundle: Bundle, reference: Reference | None, options: LoadOptions, machine: Machine) -> Diagnosis:
+    """Load the version as a service would, with its policy and the golden replay. A folder has no reference."""
     from registry.devices import engines
     from registry.loading.load import open_model
+    from registry.storage.policies import admit
 
     try:
+        bundle = admit(bundle, reference, options.policy)
         model = open_model(bundle, options)
     except RegistryError as error:
         return Diagnosis(None, None, {}, str(error))

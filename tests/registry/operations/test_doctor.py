@@ -10,6 +10,7 @@ from registry.bundle.manifest import MANIFEST_NAME
 from registry.operations.doctor import check_host, conflicts, mismatches
 from tests.support.bundles import write_bundle
 from tests.support.devices import with_gpu_variants
+from tests.support.policies import said, set_policy, sign
 
 
 def doctor(*arguments):
@@ -38,6 +39,19 @@ def test_a_version_that_does_not_load_fails_the_checkup(tmp_path):
     result = doctor(tmp_path)
     assert result.exit_code == 1
     assert "Does not load" in result.stdout
+
+
+def test_it_obeys_the_stored_policy_and_the_pinned_one(shelf, tmp_path, monkeypatch):
+    shelf.add()
+    set_policy(shelf.name, tmp_path, "lead")
+    assert "needs 1 approval" in said(main, "doctor", shelf.champion, ok=False)["error"]
+    assert said(main, "doctor", shelf.folders[1])["variant"] == "int8"
+    monkeypatch.setenv("ORTSHIP_POLICY", str(tmp_path / "policy.toml"))
+    assert "the pinned policy" in said(main, "doctor", shelf.folders[1], ok=False)["error"]
+    sign(shelf.name, 1, tmp_path / "lead.pem")
+    assert "1 approval from lead" in said(main, "doctor", shelf.champion)["pinned_policy"]
+    (tmp_path / "lead.pub").unlink()
+    assert "Cannot read the key" in said(main, "doctor", ok=False)["problems"][-1]
 
 
 def test_it_runs_where_onnxruntime_does_not_import(monkeypatch):
