@@ -20,12 +20,19 @@ from registry.operations.description import REPORT_NAME, source_tags
 from registry.operations.export_runs import MODEL_TAG, beating, signs_of_life
 from registry.operations.termination import Terminated, unwinding_on_sigterm
 from registry.storage import mlflow_adapter
-from registry.storage.mlflow_adapter import EXTERNAL_MODEL_TAG, MAX_PARAMETER_LENGTH, PARENT_RUN_TAG, RUN_NAME_TAG
+from registry.storage.mlflow_adapter import (
+    DESCRIPTION_TAG,
+    EXTERNAL_MODEL_TAG,
+    MAX_PARAMETER_LENGTH,
+    PARENT_RUN_TAG,
+    RUN_NAME_TAG,
+)
 from registry.storage.reference import BUNDLE_TAG, VARIANT_TAG, Reference
 from registry.storage.store import PATIENT_RETRIES, Store
 from registry.storage.transfer import StoredFolder
 
 _RANDOM_NAME = re.compile(r"[a-z]+-[a-z]+-\d+")  # what MLflow calls a run that nobody named
+_ONLY_METRICS = "One variant's metrics, with no files. **Do not register this row**: the export registers the bundle."
 _NO_REPORT = "<!doctype html><title>No report</title><p>This export has not finished, so it has no report.</p>"
 
 
@@ -159,7 +166,7 @@ def _log_variant(
     run = writes.create_run(store, export.info.experiment_id, title, tags | {PARENT_RUN_TAG: parent_id}, started)
     run_id, status = run.info.run_id, "FAILED"
     try:
-        tags[EXTERNAL_MODEL_TAG] = "true"
+        tags |= {EXTERNAL_MODEL_TAG: "true", DESCRIPTION_TAG: _ONLY_METRICS}
         model_id = writes.create_logged_model(store, run, logged_model_name(title), tags, parameters).model_id
         params = [Param(key, value) for key, value in parameters.items()]
         writes.log_to_run(store, run_id, _metrics(row.figures, step, model_id), params)

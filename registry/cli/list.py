@@ -10,6 +10,7 @@ import click
 from registry.cli.command import Result, reports, table
 from registry.errors import NotFoundError
 from registry.storage.outside import SERVING_STAGES
+from registry.storage.reference import VARIANT_TAG
 
 if TYPE_CHECKING:
     from registry.operations.moves import Ledger
@@ -38,7 +39,7 @@ def list_models() -> Result:
 
 def _model(ledger: Ledger) -> dict[str, Any]:
     """The versions that matter, newest first: the latest, holders, and those whose hash has changed."""
-    latest = max(ledger.stages, default=None)
+    latest = max((version.number for version in ledger.versions if VARIANT_TAG not in version.tags), default=None)
     shown = {latest, *ledger.aliases.values(), *(n for n, stage in ledger.stages.items() if stage in SERVING_STAGES)}
     shown |= {move.version for move in ledger.moves if move.version and ledger.is_altered(move)}
     return {

@@ -19,7 +19,7 @@ from registry.operations.usage import Usage, logged_model_id, names_of
 from registry.storage.lookup import all_versions, find_model
 from registry.storage.move_tags import Move, timestamp
 from registry.storage.outside import SERVING_STAGES
-from registry.storage.reference import Reference, Version
+from registry.storage.reference import VARIANT_TAG, Reference, Version
 from registry.storage.store import Store
 from registry.storage.transfer import StoredFolder, location_of
 
@@ -98,7 +98,9 @@ def _chosen(ledger: Ledger, numbers: Collection[int], keep: int | None) -> Seque
     if absent := sorted(set(numbers) - set(ledger.stages)):
         raise NotFoundError(f"{ledger.name} has no version {absent[0]}, so nothing was deleted.")
     if keep is not None:
-        return ledger.versions[: max(0, len(ledger.versions) - keep)]
+        with_files = [version for version in ledger.versions if VARIANT_TAG not in version.tags]
+        newest = with_files[max(0, len(with_files) - keep) :]
+        return [version for version in ledger.versions if version not in newest]
     return [version for version in ledger.versions if version.number in numbers]
 
 
@@ -109,6 +111,9 @@ def _plan_versions(store: Store, plan: Plan, ledger: Ledger, usage: Usage, chose
     for version in chosen:
         if version.number in protected:
             plan.kept[version.number] = protected[version.number]
+            continue
+        if VARIANT_TAG in version.tags:
+            plan.versions[version.number] = "it has none, and the variant's row that it was registered from stays"
             continue
         try:
             location = location_of(store, version)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from registry.errors import NotFoundError
-from registry.storage.reference import MANIFEST_TAG, Reference, Version
+from registry.storage.reference import BUNDLE_TAG, MANIFEST_TAG, VARIANT_TAG, Reference, Version
 from registry.storage.replies import BadReplyError
 
 if TYPE_CHECKING:
@@ -77,19 +77,40 @@ def _look_up(client: MlflowClient, reference: Reference) -> Version | None:
 
 
 def _pinned(client: MlflowClient, found: ModelVersion) -> Version:
-    """The UI's "Register model" makes a version with no tags. A bundle's logged model has the same pin."""
+    """The UI's "Register model" makes a version with no tags. Its logged model has the pin, or names a variant."""
     from mlflow.exceptions import MlflowException
 
     version, source = _version(found), re.fullmatch("models:/(m-[0-9a-f]{32})", found.source or "")
-    if source is None or any(key.startswith("ortship.") for key in version.tags):
+    if source is None or MANIFEST_TAG in version.tags:
         return version
     try:
-        pin = client.get_logged_model(source[1]).tags.get(MANIFEST_TAG)
+        logged = client.get_logged_model(source[1]).tags
     except MlflowException as error:
         if error.error_code not in (*_ABSENT, "PERMISSION_DENIED"):
             raise
         return version
+    if VARIANT_TAG in logged:
+        return replace(version, tags={**version.tags, VARIANT_TAG: logged[VARIANT_TAG]})
+    pin = logged.get(MANIFEST_TAG)
+    if pin is None and BUNDLE_TAG in logged:  # Earlier releases pinned only the version that they registered.
+        pins = (other.tags.get(MANIFEST_TAG) for other in _versions_of_run(client, version.run_id))
+        pin = next(filter(None, pins), None)
     return replace(version, tags={**version.tags, MANIFEST_TAG: pin}) if pin else version
+
+
+def _versions_of_run(client: MlflowClient, run_id: str | None) -> list[ModelVersion]:
+    if run_id is None or not run_id.isalnum():
+        return []
+    return list(every_page(client.search_model_versions, filter_string=f"run_id = '{run_id}'"))
+
+
+def newest_with_files(client: MlflowClient, name: str) -> Version | None:
+    """Pass over the versions that were registered from a variant's row, which holds only metrics."""
+    for listed in reversed(all_versions(client, name)):
+        version = _pinned(client, client.get_model_version(name, str(listed.number)))
+        if VARIANT_TAG not in version.tags:
+            return version
+    return None
 
 
 def _explain_absence(reference: Reference, model: Any) -> str:
@@ -111,15 +132,23 @@ def search_versions(client: MlflowClient, name: str) -> list[Version]:
     query = f"name = '{name}'" if pattern == name else f"name LIKE '{pattern}'"
     found = [item for item in every_page(client.search_model_versions, filter_string=query) if item.name == name]
     found.sort(key=lambda item: int(item.version))
-    if any(MANIFEST_TAG in item.tags for item in found):  # Other models are spared a call for each version.
+    is_ours = any(MANIFEST_TAG in item.tags for item in found)
+    if found and not is_ours:
+        is_ours = bool({MANIFEST_TAG, VARIANT_TAG} & _pinned(client, found[-1]).tags.keys())
+    if is_ours:  # Other models are spared a call for each version.
         return [_pinned(client, item) for item in found]
     return [_version(item) for item in found]
 
 
 def versions_with_pin(client: MlflowClient, pin: str) -> list[Version]:
-    """The versions of any model whose manifest has this sha256."""
-    found = every_page(client.search_model_versions, filter_string=f"tags.`{MANIFEST_TAG}` = '{pin}'")
-    return [_version(version) for version in found]
+    """The versions of any model whose manifest has this sha256. "Register model" keeps only the run, not the tag."""
+    tagged = every_page(client.search_model_versions, filter_string=f"tags.`{MANIFEST_TAG}` = '{pin}'")
+    versions = [_version(item) for item in tagged]
+    for run_id in {version.run_id for version in versions}:
+        versions += [
+            _pinned(client, item) for item in _versions_of_run(client, run_id) if MANIFEST_TAG not in item.tags
+        ]
+    return [version for version in versions if version.tags.get(MANIFEST_TAG) == pin]
 
 
 def all_versions(client: MlflowClient, name: str) -> list[Version]:

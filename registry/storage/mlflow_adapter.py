@@ -21,6 +21,7 @@ from registry.storage import replies
 
 PARENT_RUN_TAG = "mlflow.parentRunId"
 RUN_NAME_TAG = "mlflow.runName"
+DESCRIPTION_TAG = "mlflow.note.content"
 EXTERNAL_MODEL_TAG = "mlflow.model.isExternal"
 MODEL_VERSIONS_TAG = "mlflow.modelVersions"  # on a logged model; the UI says "Not registered" without it
 MAX_PARAMETER_LENGTH = 6000

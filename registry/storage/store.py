@@ -7,6 +7,7 @@ import functools
 import hashlib
 import logging
 import os
+import shlex
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -14,8 +15,8 @@ from registry.errors import InputError, NotFoundError, OutageError, RegistryErro
 from registry.storage import databases, mlflow_adapter
 from registry.storage.credentials import redact, without_user
 from registry.storage.deadline import pause, timeout_or_default, within
-from registry.storage.lookup import all_versions, model_names, require, search_versions
-from registry.storage.reference import Reference, Version, parse_reference
+from registry.storage.lookup import all_versions, model_names, newest_with_files, require, search_versions
+from registry.storage.reference import VARIANT_TAG, Reference, Version, parse_reference
 from registry.storage.store_errors import is_store_error, translate
 
 if TYPE_CHECKING:
@@ -136,11 +137,16 @@ class Store:
         )
 
     def resolve(self, reference: str | Reference, *, warn: bool = True) -> Version:
-        """The version that MLflow itself would load. `warn` reports other versions in the same stage."""
+        """The version that MLflow itself would load. `warn` reports other versions in the same stage.
+
+        Only `latest` may differ: it passes over a version that holds nothing but a variant's metrics.
+        """
         reference = parse_reference(reference)
         if reference.alias is None and reference.version is None:
             self.require_supported()
         version = self.ask(f"resolving {reference}", lambda client: require(client, reference, self.address))
+        if reference == Reference(reference.name) and VARIANT_TAG in version.tags:
+            return self._pass_over(version, warn)
         if warn:
             self.warn_of_shared_stage(reference, version)
         return version
@@ -180,6 +186,16 @@ class Store:
     def __reduce__(self) -> tuple[Any, ...]:
         uris = self.redact(self.tracking_uri), self.redact(self.registry_uri)
         return _restore, (self.identity, *uris, self.timeout, self.workspace)
+
+    def _pass_over(self, empty: Version, warn: bool) -> Version:
+        name = empty.name
+        version = self.ask(f"listing the versions of {name}", lambda client: newest_with_files(client, name))
+        if version is not None and warn:
+            log.warning(
+                f"Taking version {version.number} of {name} as the latest. Version {empty.number} was registered from "
+                f"a variant's row, which holds only metrics. Run: ortship delete {shlex.quote(name)} {empty.number}"
+            )
+        return version or empty
 
     def _require_database(self) -> None:
         """Reading must not create a store."""

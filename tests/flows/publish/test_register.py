@@ -6,16 +6,20 @@ import subprocess
 import sys
 from pathlib import Path
 
+import mlflow.pyfunc
 import pytest
 from mlflow.artifacts import list_artifacts, load_text
 
 import registry
+from flows.cli import main
 from flows.publish.register import check_name, keep_evidence
 from flows.publish.tracking import export_run
 from registry.bundle.manifest import Source
-from registry.errors import BundleError, InputError
+from registry.errors import BundleError, GateError, InputError
+from registry.storage.reference import MANIFEST_TAG
 from registry.storage.store import Store
 from tests.support.bundles import feeds, register, write_bundle
+from tests.support.policies import said, set_policy, sign
 from tests.support.publishing import AWKWARD_NAME, awkward, publish_folder, publish_version, searched
 
 CHECKOUT = Path(__file__).parents[3]
@@ -130,14 +134,23 @@ def test_a_name_that_could_not_be_loaded_is_refused(bad):
     assert "\x1b" not in str(caught.value)
 
 
-def test_a_version_made_from_a_variants_row_points_to_the_bundle(server, name, tmp_path):
+def press_register(name, model_id):
+    """The call that the UI's "Register model" makes."""
+    Store().client.create_model_version(name, f"models:/{model_id}", model_id=model_id)
+
+
+def test_a_version_made_from_a_variants_row_is_passed_over_and_points_to_the_bundle(server, name, tmp_path, caplog):
     register(tmp_path / "b", name)
     client = Store().client
     [row] = client.search_logged_models(["0"], f"name = '{name} v1 int8'")
     assert row.tags["ortship.bundle"] == f"models:/{name}/1"
-    client.create_model_version(name, row.model_uri, model_id=row.model_id)
+    press_register(name, row.model_id)
     with pytest.raises(BundleError, match=f"variant int8, which holds only metrics.* are in models:/{name}/1"):
         registry.load(f"models:/{name}/2")
+    assert registry.load(f"models:/{name}/latest").version == 1
+    assert f"ortship delete {name} 2" in caplog.text
+    assert said(main, "delete", name, "--keep", 1, "--yes")["deleted"] == [2]
+    assert client.get_logged_model(row.model_id).metrics
 
 
 def test_a_version_names_the_run_that_trained_it_and_its_hub_model(store, tmp_path):
@@ -150,11 +163,27 @@ def test_a_version_names_the_run_that_trained_it_and_its_hub_model(store, tmp_pa
     assert f"(#/experiments/0/runs/{training})" in version.description
 
 
-def test_a_version_from_the_bundles_register_button_loads(server, name, tmp_path):
+def test_a_version_from_the_bundles_register_button_loads_and_obeys_the_policy(server, name, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
     publish_version(tmp_path / "bundle", name)
-    client = Store().client
-    first = client.get_model_version(name, "1")
-    client.create_model_version(name, first.source, first.run_id, model_id=first.source.removeprefix("models:/"))
+    client, other = Store().client, f"{name}-other"
+    model_id = client.get_model_version(name, "1").source.removeprefix("models:/")
+    press_register(name, model_id)
     model = registry.load(f"models:/{name}/latest")
     assert (model.version, model.variant) == (2, "int8")
-    assert len({version.tags["ortship.manifest_sha256"] for version in Store().versions(name)}) == 1
+    registry.promote(name, 2, alias="live")  # It also writes the version's page and tags.
+    assert (
+        client.get_model_version(name, "2").tags[MANIFEST_TAG] == client.get_model_version(name, "1").tags[MANIFEST_TAG]
+    )
+
+    client.delete_logged_model_tag(model_id, MANIFEST_TAG)  # as earlier releases left it
+    client.create_registered_model(other)
+    set_policy(other, tmp_path, "lead")
+    press_register(other, model_id)
+    client.set_registered_model_alias(other, "live", "1")
+    for load in (registry.load, mlflow.pyfunc.load_model):
+        with pytest.raises(GateError, match="needs 1 approval"):
+            load(f"models:/{other}@live")
+    sign(other, 1, tmp_path / "lead.pem")
+    assert registry.load(f"models:/{other}@live").has_evidence
+    assert not any(row["hash_changed"] for row in said(main, "history", other)["history"])

@@ -106,9 +106,9 @@ def test_a_published_version_and_its_copy_load_but_not_without_the_pin(server, s
     model = registry.load(f"models:/{shelf.name}-copy/1")
     assert_serves(model)
     assert model.manifest.variants["int8"].evidence
-    shelf.client.delete_model_version_tag(shelf.name, 1, MANIFEST_TAG)
+    shelf.client.delete_model_version_tag(f"{shelf.name}-copy", 1, MANIFEST_TAG)
     with pytest.raises(BundleError, match="lacks the tag"):
-        registry.load(f"models:/{shelf.name}/1")
+        registry.load(f"models:/{shelf.name}-copy/1")
 
 
 NEW_PROCESS = """
