@@ -9,6 +9,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, ConfigDict, Field, ValidationError, model_validator
 
 from registry.bundle import keys
+from registry.bundle.manifest import Sha256
 from registry.bundle.record import Record
 from registry.errors import GateError, InputError
 
@@ -43,6 +44,7 @@ class Policy(Record):
     max_drop: float | None = Field(default=None, ge=0, strict=True)
     max_slowdown: float | None = Field(default=None, ge=1, strict=True)
     models: tuple[Name, ...] | None = None  # the names that it admits; None is any
+    manifests: tuple[Sha256, ...] | None = None  # the versions that it admits, by their pins; None is any
     approvers: dict[Name, str] = {}  # each one's public key
 
     @property
@@ -69,6 +71,8 @@ class Policy(Record):
             rules.append(f"max_slowdown={self.max_slowdown:g}")
         if self.models is not None:
             rules.append(f"only the models {', '.join(self.models)}")
+        if self.manifests is not None:
+            rules.append(f"only the manifests {', '.join(pin[:8] for pin in self.manifests)}")
         targets = "every stage and alias" if self.applies_to is None else ", ".join(self.applies_to)
         return f"for {targets or 'nothing'}: {'; '.join(rules) or 'no rules'}"
 
@@ -112,6 +116,8 @@ def read_policy(path: PolicyPath) -> Policy:
         problem = first["msg"].removeprefix("Value error, ").replace("valid tuple", "list, in square brackets")
         if first["type"] == "extra_forbidden":
             problem = f"there is no such rule. A policy has {', '.join(Policy.model_fields)}"
+        if first["type"] == "string_pattern_mismatch":
+            problem = "give each whole sha256, as in a version's tag ortship.manifest_sha256"
         place = f" at {first['loc'][0]}" if first["loc"] else ""
         raise InputError(f"The policy {path} is wrong{place}: {problem}.") from None
 

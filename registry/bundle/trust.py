@@ -54,11 +54,13 @@ def with_same_files(approvals: Sequence[Verified], files: Mapping[str, str]) -> 
     return [item for item in approvals if item.claim.files == files]
 
 
-def shortfalls(policy: Policy, name: str, manifest: Manifest, approvers: Collection[str]) -> list[str]:
+def shortfalls(policy: Policy, name: str, pin: str | None, manifest: Manifest, approvers: Collection[str]) -> list[str]:
     """What a version lacks, each as a clause."""
     lacks = []
     if policy.models is not None and name not in policy.models:
         lacks.append(f"the policy admits only {', '.join(policy.models) or 'no model'}, and this is {name}")
+    if policy.manifests is not None and pin not in policy.manifests:
+        lacks.append(f"the policy does not list its manifest ({pin or 'it has none'})")
     if missing := max(0, policy.approvals - len(approvers)):
         others = [owner for owner in policy.approvers if owner not in approvers]
         count = f"{missing}{' more' * bool(approvers)} approval{'s' * (missing > 1)}"

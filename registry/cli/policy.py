@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 def policy(name: str, file: Path | None) -> Result:
     """Show a model's release policy, or store FILE as its policy.
 
-    FILE is TOML, with any of applies_to, approvals, require, max_drop, max_slowdown, models and [approvers].
+    FILE is TOML, with any of applies_to, approvals, require, max_drop, max_slowdown, models, manifests and
+    [approvers].
     """
     from registry.bundle.policy import read_policy
     from registry.operations import policy as policies

@@ -83,7 +83,7 @@ def release_json(bundle: Bundle, policy: Policy | None) -> dict[str, Any]:
     for item in valid:
         said = item.claim.model_dump(mode="json", include={"at", "reason", "overrode"})
         approvals.append({"by": item.by, **said, "signature": item.approval.sigstore_bundle()})
-    missing = trust.shortfalls(policy, bundle.name, bundle.manifest, trust.names(valid)) if policy else []
+    missing = trust.shortfalls(policy, bundle.name, bundle.pin, bundle.manifest, trust.names(valid)) if policy else []
     return {"approvals": approvals, "missing": missing}
 
 

@@ -43,18 +43,18 @@ class Model:
         self.device_id: int = session.device_id
         self.manifest: Manifest = manifest
         self.task: str = manifest.task
-        self.root: Path = bundle.root
+        self.root: Path = bundle.served_root
         self.passed_over = passed_over  # why each better variant or device is not the one
         self.stale: bool = bundle.stale  # came from the cache, unconfirmed by the registry
         self.has_evidence: bool = not bundle.foreign
         # The recipe's own files and the task's, each checked against its sha256 by this load.
-        self.files: Mapping[str, Path] = {file.path: bundle.root / file.path for file in manifest.assets}
+        self.files: Mapping[str, Path] = {file.path: self.root / file.path for file in manifest.assets}
         self.graphs: Mapping[str, LoadedGraph] = _Graphs(
             {name: LoadedGraph(name, bundle, choice, self._sessions) for name in manifest.graphs}
         )
         self._for_task = {name: graph.for_task() for name, graph in self.graphs.items()}
         if preprocessing := task_or_tensors(manifest).preprocessing:
-            replay_preprocessing(preprocessing, self.runner, bundle.root)
+            replay_preprocessing(preprocessing, self.runner, self.root)
 
     def predict(self, inputs: Any, **options: Any) -> Any:
         """From the caller's own inputs, such as texts, to the answers of the model's task."""

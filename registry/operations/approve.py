@@ -95,10 +95,11 @@ def _approver(rules: Rules, key: keys.PrivateKey, name: str) -> str:
 
 
 def _check_requirements(rules: Rules, bundle: Bundle) -> list[Check]:
-    """What the policies ask for besides approvals."""
+    """What the policies ask for besides approvals. A manifest may be listed after it is approved."""
     lacks = []
     for policy in rules.policies:
-        lacks += trust.shortfalls(policy.replace(approvals=0), bundle.name, bundle.manifest, ())
+        others = policy.replace(approvals=0, manifests=None)
+        lacks += trust.shortfalls(others, bundle.name, bundle.pin, bundle.manifest, ())
     return [Check(POLICY, "failed", "; ".join(dict.fromkeys(lacks)))] if lacks else []
 
 

@@ -137,13 +137,16 @@ def rewrite_page(store: Store, bundle: Bundle, model_tags: Mapping[str, str]) ->
     with store.calls(doing):
         version = store.client.get_model_version(name, str(number))
     links = page_links(store, version.run_id or None, bundle.manifest.source)
-    release = release_lines(name, bundle.manifest, version.tags, model_tags)
+    # The UI's "Register model" leaves out the pin, which was then taken from the logged model.
+    pin = {MANIFEST_TAG: bundle.pin} if bundle.pin and MANIFEST_TAG not in version.tags else {}
+    known = version.tags | pin
+    release = release_lines(name, bundle.manifest, known, model_tags)
     existing = version.description or ""
-    text = render_description(bundle.manifest, f"models:/{name}/{number}", links, existing, version.tags, release)
+    text = render_description(bundle.manifest, f"models:/{name}/{number}", links, existing, known, release)
     if text != existing:
         with store.calls(doing):
             store.client.update_model_version(name, str(number), text)
-    tags = verdict_tags(bundle.manifest)
+    tags = pin | verdict_tags(bundle.manifest)
     if FAILED_TAG in version.tags:  # It cannot be deleted without the right to manage the model.
         tags.setdefault(FAILED_TAG, "")
     changed = {key: value for key, value in tags.items() if version.tags.get(key) != value}
@@ -161,7 +164,7 @@ def release_lines(name: str, manifest: Manifest, tags: Mapping[str, str], model_
     if dates := {item.by: item.claim.at[:10] for item in approvals}:
         lines.append("**Approved by** " + _text(", ".join(f"{by} on {date}" for by, date in dates.items()), 400))
     if policy is not None:
-        lacks = trust.shortfalls(policy, name, manifest, trust.names(approvals))
+        lacks = trust.shortfalls(policy, name, tags.get(MANIFEST_TAG), manifest, trust.names(approvals))
         if lacks:
             lines.append(f"{_MARKS['failed']} **Does not meet the policy**: {_text('; '.join(lacks), 400)}")
         elif policy.needs_promotion:

@@ -5,6 +5,7 @@ import hashlib
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from registry.bundle.files import checked, inside, read_chunks
@@ -30,7 +31,7 @@ def pull(bundle: Bundle, folder: Path, reference: str, variants: Sequence[str] =
     files = list(bundle.manifest.model_copy(update={"variants": chosen}).files)
     with explaining_write_errors(str(folder), "another folder"):
         _require_ours(folder)
-    source = bundle.fetch(files)
+    source = replace(bundle, private=None).fetch(files)  # Each file is checked again as it is written.
     manifest = bundle.cached.manifest() if bundle.cached else read_document(source, MANIFEST_NAME)
     pulled = Pulled(
         format=PULLED_FORMAT,

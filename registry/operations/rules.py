@@ -81,7 +81,7 @@ class Rules:
                 files = files or stored_hashes(bundle)
                 approvals = trust.with_same_files(signed, files)
             approvers = trust.names(approvals)
-            lacks = trust.shortfalls(policy, bundle.name, bundle.manifest, approvers)
+            lacks = trust.shortfalls(policy, bundle.name, bundle.pin, bundle.manifest, approvers)
             if not lacks:
                 met = f"approved by {', '.join(approvers)}" if approvers else "it needs no approval"
                 checks.append(Check(POLICY, "passed", met))

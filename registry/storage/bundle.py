@@ -18,6 +18,7 @@ from registry.bundle.onnx_scan import side_files
 from registry.bundle.policy import Policy, PolicyError, pinned_policy
 from registry.errors import BundleError, GateError, NotFoundError
 from registry.storage.held import HeldFiles
+from registry.storage.private_copy import PrivateCopy
 from registry.storage.reference import Reference, Version
 from registry.storage.store import Store
 
@@ -50,6 +51,7 @@ class Bundle:
     pin: str | None = None  # the sha256 that the manifest's bytes were found to have; None if it is foreign
     exported: Manifest | None = None  # the manifest without the attached evidence
     policy: Policy | None = None  # the pinned one that it was found to meet
+    private: PrivateCopy | None = None  # where its files are opened under that policy
 
     @property
     def name(self) -> str:
@@ -63,20 +65,30 @@ class Bundle:
     def tags(self) -> Mapping[str, str]:
         return self.registered.tags
 
+    @property
+    def served_root(self) -> Path:
+        """Where a load finds the files that it has fetched."""
+        return self.private.root if self.private else self.root
+
     def fetch(self, files: Iterable[File]) -> Path:
         """A folder in which these files lie, each checked now. It stays whole for as long as the bundle is held."""
         files = list(files)
         with naming(self.label):
             root = self._whole_root() if self.held and all(map(self.held.has, files)) else self.root
-            lacking = [file for file in files if not is_intact(root, file)]
+            is_at_hand = self.private.take if self.private else is_intact
+            lacking = [file for file in files if not is_at_hand(root, file)]
+            if lacking and self.cached is None:
+                raise _folder_fault(root, lacking[0])
             if lacking and self.cached is not None:
                 self.cached.add(lacking)
-            elif lacking:
-                raise _folder_fault(root, lacking[0])
-            self._check_side_files(root, {file.path for file in files})
+            for file in lacking:
+                if self.private and not self.private.take(root, file):
+                    raise BundleError(f"{file.path} changed in the cache during the load. Check who can write to it.")
+            opened = self.private.root if self.private else root
+            self._check_side_files(opened, {file.path for file in files})
             if self.held and root == self.root:
                 self.held.hold(files)
-        return root
+        return opened
 
     def check_stored(self, files: Iterable[File] | None = None) -> None:
         """Hash the store's own copy of the files, by default all of them; the cache may hold a better one."""
@@ -106,7 +118,7 @@ class Bundle:
     def require_meets(self, policy: Policy, which: str, approvals: Sequence[trust.Verified] | None = None) -> None:
         """Raise unless the version has the approvals and the variants that a policy asks for."""
         approvers = trust.names(self.approvals(policy) if approvals is None else approvals)
-        if lacks := trust.shortfalls(policy, self.name, self.manifest, approvers):
+        if lacks := trust.shortfalls(policy, self.name, self.pin, self.manifest, approvers):
             advice = self.how_to_approve if len(approvers) < policy.approvals else "Promote a version that does."
             raise PolicyError(f"{self.label} does not meet {which}: {'; '.join(lacks)}. {advice}")
 
@@ -136,7 +148,7 @@ class Bundle:
             )
         approvals = self.approvals(policy)
         manifest = trust.with_signed_evidence(self.exported, policy, approvals, self.tags)
-        trusted = replace(self, manifest=manifest, policy=policy)
+        trusted = replace(self, manifest=manifest, policy=policy, private=PrivateCopy())
         trusted.require_meets(policy, "the pinned policy", approvals)
         return trusted
 

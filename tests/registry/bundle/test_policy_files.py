@@ -88,6 +88,7 @@ def test_the_defaults(tmp_path):
         ('applies_to = ["champion"]', 'an alias such as "@champion"'),
         ('applies_to = ["@latest"]', 'an alias such as "@champion"'),
         ('require = "int8"', "at require: Input should be a list"),
+        ('manifests = ["0123abcd"]', "at manifests: give each whole sha256"),
         ("max_drop = nan", "at max_drop"),
         ("max_slowdown = 0.5", "at max_slowdown"),
         ("approvals = ", "not valid TOML"),

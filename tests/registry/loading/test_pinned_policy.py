@@ -3,14 +3,17 @@
 Version 1 is approved. Version 2 passes every gate, but nobody has approved it.
 """
 
+import gc
 import json
 import pickle
 import shutil
 import sys
+import tempfile
 
 import mlflow.onnx
 import mlflow.pyfunc
 import onnx
+import onnxruntime
 import pytest
 
 import registry
@@ -22,7 +25,7 @@ from registry.bundle.manifest import parse_manifest
 from registry.bundle.policy import PolicyError, read_policy
 from registry.devices.nvidia import Gpu
 from registry.devices.providers import TENSORRT
-from registry.errors import BundleError, InputError
+from registry.errors import BundleError, HostError, InputError
 from registry.storage import cache
 from registry.storage.reference import MANIFEST_TAG
 from registry.storage.store import Store
@@ -91,6 +94,47 @@ def test_replacing_the_files_and_their_hash_or_copying_an_approval(shelf, pin):
     set_tags(shelf.client, shelf.name, 1, {MANIFEST_TAG: sha256_of(shelf.folders[1] / "manifest.json")})
     assert_serves(registry.load(shelf.champion), 2)
     refused(shelf.champion, pin)
+
+
+def test_a_listed_manifest_leaves_no_choice_among_approved_versions(shelf, pin, tmp_path, monkeypatch):
+    policy = write_policy(tmp_path, "lead", manifests=[sha256_of(shelf.folders[1] / "manifest.json")], max_slowdown=1e6)
+    monkeypatch.setenv("ORTSHIP_POLICY", str(policy))
+    sign(shelf.name, 2, tmp_path / "lead.pem")
+    assert_serves(registry.load(shelf.champion))
+    shelf.promote(2)
+    assert_serves(registry.load(shelf.champion, policy=pin), 2)
+    refused(shelf.champion, policy, "does not list its manifest")
+
+
+@pytest.mark.parametrize("pulled", [False, True])
+def test_files_that_are_overwritten_after_their_check_are_not_the_ones_served(
+    shelf, pin, pulled, tmp_path, monkeypatch
+):
+    def overwrite_and_open(*arguments, **options):
+        for path in tmp_path.rglob("int8/model.onnx"):
+            shutil.copyfile(shelf.folders[2] / "int8" / "model.onnx", path)
+        return open_session(*arguments, **options)
+
+    said(main, "pull", shelf.champion, "--to", "folder")
+    open_session = onnxruntime.InferenceSession
+    monkeypatch.setattr(onnxruntime, "InferenceSession", overwrite_and_open)
+    model = registry.load("folder" if pulled else shelf.champion, policy=pin, variant="int8")
+    assert_serves(model)
+    assert model.root.stat().st_mode & 0o077 == 0
+
+
+def test_a_private_copy_lasts_while_a_process_holds_it_and_no_longer(shelf, pin, tmp_path, monkeypatch):
+    (temporary := tmp_path / "temporary").mkdir()
+    (temporary / "ortship-checked-by-a-killed-process").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    first, second = (registry.load(shelf.champion, policy=pin) for _ in range(2))
+    assert set(temporary.iterdir()) == {first.root, second.root}
+    del first
+    gc.collect()
+    assert list(temporary.iterdir()) == [second.root]
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    with pytest.raises(HostError, match="TMPDIR"):
+        registry.load(shelf.champion, policy=pin)
 
 
 def test_the_cache_offline_and_in_an_outage(shelf, pin, gateway):
