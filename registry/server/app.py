@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
-from starlette import routing
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -18,12 +17,14 @@ from registry.errors import InputError, RegistryError
 from registry.server import openapi
 from registry.server.access import Access
 from registry.server.batcher import Answers, Batcher, LongBatcher, QueuedCall
+from registry.server.connections import Connection
 from registry.server.exchange import Call, HttpError, Request, Route, json_reply, overloaded
 from registry.server.limits import BODY_SECONDS, SMALL, Limits
 from registry.server.metrics import Metrics
 from registry.server.protocols import cohere, open_inference, openai, own, scoring, tei, transcriptions
 from registry.server.replies import Replies
 from registry.server.reruns import Allowance
+from registry.server.router import Router
 from registry.server.served import Served
 from registry.server.trials import Trials
 from registry.tasks.http import TooLargeError
@@ -31,7 +32,6 @@ from registry.tasks.http import TooLargeError
 log = logging.getLogger("ortship")
 
 _GONE = 499  # nginx's status for a caller who left
-_UNWATCHED_SECONDS = 0.05  # Watching for a disconnect costs a task, so only slower requests are watched.
 
 
 @dataclass(slots=True)
@@ -56,15 +56,7 @@ class App:
         # Our own come first, since OpenAI's route for one model would also match NAME:predict.
         routes = [*own.ROUTES, *openai.ROUTES, *cohere.ROUTES, *open_inference.ROUTES, *scoring.ROUTES, metrics]
         routes += [*tei.ROUTES, *transcriptions.ROUTES]
-        routes += openapi.routes_describing(routes)
-        by_path: dict[str, dict[str, Route]] = {}
-        for route in routes:
-            by_path.setdefault(route.path, {})[route.method] = route
-        self.router = routing.Router(
-            [routing.Route(path, _Endpoint(self, by_method)) for path, by_method in by_path.items()],
-            redirect_slashes=False,
-            default=_Endpoint(self, {"": Route("", "unknown", "", _no_such_route)}),
-        )
+        self._router = Router([*routes, *openapi.routes_describing(routes)])
 
     def idle_seconds(self) -> float:
         """For how long no model has had work."""
@@ -78,7 +70,8 @@ class App:
             batcher.close()
         self._reader.shutdown()
 
-    async def respond(self, route: Route, scope: Scope, receive: Receive, send: Send) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        route, scope["path_params"] = self._router.find(scope["method"], scope["path"])
         response, connection = await self._response(route, scope, receive), scope["state"]["connection"]
         try:
             await self._replies.send(response, connection, send)
@@ -106,7 +99,7 @@ class App:
         return response
 
     async def _answer(self, route: Route, scope: Scope, receive: Receive, progress: _Progress) -> Response:
-        headers = dict(scope["headers"])
+        headers, connection = dict(scope["headers"]), scope["state"]["connection"]
         self._access.require_known_host(headers, scope["server"][0])
         progress.cors_headers = self._access.cors_headers(headers)
         if progress.cors_headers and scope["method"] == "OPTIONS":  # a browser asks first, with no key
@@ -121,14 +114,14 @@ class App:
         if route.method == "POST":
             if scope["query_string"]:
                 raise InputError("This route takes no query string. Put options in the body.")
-            body = await self._receive_body(headers, receive, progress)
-        request = Request(self.models, self.limits, scope.get("path_params", {}), headers, body, trusted)
+            body = await self._receive_body(headers, connection, receive, progress)
+        request = Request(self.models, self.limits, scope["path_params"], headers, body, trusted)
         if route.method != "POST":
             return await self._replies.build(functools.partial(route.handle, request))
         call = progress.call = await self._read(route, request)
         plan = await self.trials.plan(request, call, scope.get("client"), functools.partial(self._read, route))
         body = request.body = b""  # the call's items take its place in memory
-        call, answers, response = await self.trials.answer(plan, functools.partial(self._run, receive=receive))
+        call, answers, response = await self.trials.answer(plan, functools.partial(self._run, connection))
         progress.call = call  # a canary's, perhaps
         if cut := sum(map(call.task.http.was_cut, answers)):
             response.raw_headers.append((b"x-ortship-truncated", str(cut).encode()))
@@ -143,28 +136,35 @@ class App:
         assert isinstance(call, Call)
         return call
 
-    async def _receive_body(self, headers: Mapping[bytes, bytes], receive: Receive, progress: _Progress) -> bytes:
-        """Bytes count as they arrive, so that a caller who only announces a large body takes no one's room."""
+    async def _receive_body(
+        self, headers: Mapping[bytes, bytes], connection: Connection, receive: Receive, progress: _Progress
+    ) -> bytes:
         if headers.get(b"content-encoding", b"identity").lower() != b"identity":
             raise HttpError(415, "A compressed body is not supported. Send it with no Content-Encoding.")
         announced = int(headers.get(b"content-length", 0))
         self._require_room(announced, announced)
-        chunks = []
+        if connection.has_whole_request:  # most do, and a timer would slow them
+            return await self._receive_chunks(receive, progress)
         try:
             async with asyncio.timeout(BODY_SECONDS):
-                while True:
-                    message = await receive()
-                    if message["type"] == "http.disconnect":
-                        raise HttpError(_GONE, "The caller left.")
-                    size = len(message["body"])
-                    self._require_room(progress.held_bytes + size, size)
-                    progress.held_bytes += size
-                    self._held_bytes += size
-                    chunks.append(message["body"])
-                    if not message["more_body"]:
-                        return b"".join(chunks)
+                return await self._receive_chunks(receive, progress)
         except TimeoutError:
             raise HttpError(408, f"The body did not arrive within {BODY_SECONDS} seconds.") from None
+
+    async def _receive_chunks(self, receive: Receive, progress: _Progress) -> bytes:
+        """Bytes count as they arrive, so that a caller who only announces a large body takes no one's room."""
+        chunks = []
+        while True:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                raise HttpError(_GONE, "The caller left.")
+            size = len(message["body"])
+            self._require_room(progress.held_bytes + size, size)
+            progress.held_bytes += size
+            self._held_bytes += size
+            chunks.append(message["body"])
+            if not message["more_body"]:
+                return b"".join(chunks)
 
     def _require_room(self, body_size: int, more: int) -> None:
         if body_size > self.limits.body:
@@ -173,27 +173,22 @@ class App:
         if body_size > SMALL and self._held_bytes + more + body_size > self.limits.held_bytes:
             raise overloaded(f"it holds {self._held_bytes:,} bytes of requests")
 
-    async def _run(self, call: Call, receive: Receive) -> tuple[Answers, Response]:
+    async def _run(self, connection: Connection, call: Call) -> tuple[Answers, Response]:
         """The call keeps its place in the queue until there is room for its reply."""
-        batcher, loop = self._batchers[call.name], asyncio.get_running_loop()
-        is_long = call.task.http.is_long
+        batcher, is_long = self._batchers[call.name], call.task.http.is_long
         if is_long:
+            loop = asyncio.get_running_loop()
             has_long_item = await loop.run_in_executor(self._reader, lambda: any(map(is_long, call.items)))
             if has_long_item:
                 batcher = self._long_batchers[call.name]
         job = batcher.submit(call)
-        watchers = []
-        timer = loop.call_later(
-            _UNWATCHED_SECONDS, lambda: watchers.append(loop.create_task(_fail_if_abandoned(job, receive)))
-        )
+        connection.when_lost(functools.partial(_abandon, job))
         try:
             answers = await (job.future if call.timeout is None else _within(call.timeout, job))
             return answers, await self._replies.build(functools.partial(call.reply, answers))
         finally:
             batcher.release(job)
-            timer.cancel()
-            for watcher in watchers:
-                watcher.cancel()
+            connection.when_lost(None)
 
     def _new_batcher(self, served: Served) -> Batcher:
         loaded = served.current
@@ -206,18 +201,6 @@ class App:
         return Response(generate_latest(self.metrics.registry), headers={"content-type": CONTENT_TYPE_PLAIN_0_0_4})
 
 
-@dataclass(frozen=True)
-class _Endpoint:
-    """A path as bare ASGI, since Starlette's wrappers would slow each request."""
-
-    app: App
-    routes: Mapping[str, Route]  # by method
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        route = self.routes.get(scope["method"].replace("HEAD", "GET")) or next(iter(self.routes.values()))
-        await self.app.respond(route, scope, receive, send)
-
-
 async def _within(seconds: float, job: QueuedCall) -> Answers:
     try:
         return await asyncio.wait_for(job.future, seconds)
@@ -225,15 +208,9 @@ async def _within(seconds: float, job: QueuedCall) -> Answers:
         raise HttpError(504, f"There was no answer within the request's timeout of {seconds:g} s.") from None
 
 
-async def _fail_if_abandoned(job: QueuedCall, receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+def _abandon(job: QueuedCall) -> None:
     if not job.future.done():
         job.future.set_exception(HttpError(_GONE, "The caller left."))
-
-
-def _no_such_route(request: Request) -> Response:
-    raise HttpError(404, "There is no such route. /docs lists them.")
 
 
 def _as_http_error(error: BaseException, route: Route, call: Call | None) -> HttpError:

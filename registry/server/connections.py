@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 import httptools
@@ -37,11 +38,26 @@ class Connection(HttpToolsProtocol):
         self._running: Any = None  # uvicorn's `cycle` is the last request, which may be a pipelined one
         self._head_without_upgrade = b""
         self._ignores_input = False
+        self._on_lost: Callable[[], None] | None = None
+
+    @property
+    def has_whole_request(self) -> bool:
+        return self._running is not None and not self._running.more_body
 
     @property
     def stalled_seconds(self) -> float:
         """For how long the caller has read nothing of a reply that waits."""
         return 0.0 if self._stalled_at is None else time.monotonic() - self._stalled_at
+
+    def when_lost(self, callback: Callable[[], None] | None) -> None:
+        """Call this if the caller leaves, or has left. It replaces the last one."""
+        self._on_lost = callback
+        if callback is None:
+            return
+        if self.transport.is_closing():
+            callback()
+        else:
+            self.flow.resume_reading()  # after a large body uvicorn does not read, and would not see the end
 
     def hang_up(self) -> None:
         """Unlike a close, this does not wait for the caller to read."""
@@ -60,6 +76,8 @@ class Connection(HttpToolsProtocol):
         self._timer.cancel()
         self.cycle = self._running
         super().connection_lost(exc)
+        if self._on_lost is not None:
+            self._on_lost()
         # Each request's scope leads back here. Without these cycles, its buffers are freed at once.
         self.pipeline.clear()
         self.app_state.clear()

@@ -1,5 +1,6 @@
 """What a protocol is made of: routes that turn a request into a reply, or into a call for a model to answer."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -119,12 +120,18 @@ class Route:
 def read_fields(kind: type[F], fields: Any, place: str = "") -> F:
     """`place` is the field of the body that holds them, if it is not the body itself."""
     try:
-        return kind.model_validate(fields)
+        return _defaults(kind) if fields == {} else kind.model_validate(fields)
     except ValidationError as error:
         first = error.errors(include_url=False, include_input=False)[0]
         where = ".".join(str(part)[:80] for part in (place, *first["loc"]) if part != "")
         cause = first["ctx"]["error"] if first["type"] == "value_error" else first["msg"]
         raise InputError(f"{where or 'The body'}: {cause}.") from None
+
+
+@functools.cache
+def _defaults(kind: type[F]) -> F:
+    """Most requests set no option, and can share one frozen object."""
+    return kind.model_validate({})
 
 
 def to_json(document: Any) -> bytes:

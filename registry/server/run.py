@@ -84,7 +84,8 @@ def _load(sources: Sequence[tuple[str | None, str]], options: Mapping[str, Any])
 def _run(app: App, listener: socket.socket) -> None:
     protocol: Any = functools.partial(Connection, within_file_limit(app.limits.connections(len(app.models))))
     config = uvicorn.Config(
-        app.router,
+        app,
+        interface="asgi3",
         http=protocol,
         lifespan="off",
         ws="none",

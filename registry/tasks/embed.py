@@ -106,8 +106,10 @@ def compare(expected: Sequence[Embedding], got: Sequence[Embedding]) -> dict[str
 
 
 def check_dimensions(runner: Runner, dimensions: int | None) -> None:
+    if dimensions is None:
+        return
     width = int(runner.signature.outputs[0].shape[-1])
-    if dimensions is not None and not 1 <= dimensions <= width:
+    if not 1 <= dimensions <= width:
         raise InputError(f"dimensions must be from 1 to the model's own {width}.")
 
 

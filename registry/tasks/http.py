@@ -1,11 +1,11 @@
 """What a task tells the server: how JSON becomes its items, what they cost, and how its answers are written."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
 from pydantic import BaseModel, ConfigDict, model_validator
-from pydantic.fields import FieldInfo
 
 from registry.errors import InputError
 from registry.tasks.runner import Runner
@@ -29,9 +29,9 @@ class Fields(BaseModel):
         """Stop at the first, and say what is known. pydantic would list every one, however many."""
         if not isinstance(fields, dict):
             raise ValueError("must be a JSON object")
-        known, given = cls.model_fields, {}
+        known, given = _takes_none(cls), {}
         for name, value in fields.items():
-            if value is None and not (name in known and _takes_none(known[name])):
+            if value is None and not known.get(name):
                 continue
             if name not in known:
                 raise ValueError(f"{name[:80]!r} is not supported (supported: {', '.join(known) or 'nothing'})")
@@ -39,8 +39,10 @@ class Fields(BaseModel):
         return given
 
 
-def _takes_none(field: FieldInfo) -> bool:
-    return type(None) in get_args(field.annotation)
+@functools.cache
+def _takes_none(kind: type[Fields]) -> dict[str, bool]:
+    """For each field, whether None is one of its values."""
+    return {name: type(None) in get_args(field.annotation) for name, field in kind.model_fields.items()}
 
 
 @dataclass(frozen=True)

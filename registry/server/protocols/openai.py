@@ -39,7 +39,7 @@ def embeddings(request: Request) -> Call:
         )
     embed.check_dimensions(loaded.runner, body.dimensions)
     task = loaded.task
-    options = read_fields(task.http.options, {"prompt_name": body.prompt_name, "prompt": body.prompt})
+    options = read_fields(task.http.options, body.model_dump(include={"prompt_name", "prompt"}, exclude_none=True))
 
     def reply(answers: Sequence[Any]) -> Response:
         vectors: Sequence[Any] = embed.shortened(written(task, answers, options), body.dimensions)
