@@ -92,7 +92,6 @@ class Connection(HttpToolsProtocol):
         self._stalled_at, self._active_at = None, time.monotonic()
 
     def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
         self._active_at = time.monotonic()
         self._unparsed_bytes += len(data)
         while data and not self._ignores_input:
@@ -142,9 +141,12 @@ class Connection(HttpToolsProtocol):
         self._active_at = time.monotonic()
         if self.pipeline and not self.transport.is_closing():
             self._running = self.pipeline[-1][0]
-        else:
-            self._close_at = self._active_at + KEEP_ALIVE_SECONDS
-        super().on_response_complete()
+            super().on_response_complete()
+            return
+        # uvicorn would start a timer for each request, and `_check_time` needs none.
+        self._close_at = self._active_at + KEEP_ALIVE_SECONDS
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
 
     def _parse(self, data: bytes) -> bytes:
         """Returns what must be parsed again."""

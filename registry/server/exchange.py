@@ -151,12 +151,12 @@ def require_finite(answers: Any) -> None:
 def is_finite(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype.kind != "f" or bool(np.isfinite(value).all())
-    if isinstance(value, float | np.floating):
-        return math.isfinite(value)
+    if isinstance(value, (list, tuple)):
+        return all(map(is_finite, value))
     if isinstance(value, dict):
         return all(map(is_finite, value.values()))
-    if isinstance(value, list | tuple):
-        return all(map(is_finite, value))
+    if isinstance(value, (float, np.floating)):
+        return math.isfinite(value)
     return True
 
 

@@ -17,7 +17,7 @@ from registry.errors import InputError
 from registry.server.access import access_for
 from registry.server.app import App
 from registry.server.connections import Connection, within_file_limit
-from registry.server.limits import DRAIN_SECONDS, KEEP_ALIVE_SECONDS, Limits
+from registry.server.limits import DRAIN_SECONDS, Limits
 from registry.server.served import Served
 from registry.server.trial_options import TrialOptions
 
@@ -93,7 +93,6 @@ def _run(app: App, listener: socket.socket) -> None:
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_lame_duck=_LAME_DUCK_SECONDS,
         timeout_graceful_shutdown=DRAIN_SECONDS,
     )

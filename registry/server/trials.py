@@ -117,7 +117,9 @@ class Trials:
 
     def _audited_reply(self, plan: Plan, answers: Sequence[Any]) -> Response:
         """The audit comes first, since answers that hold NaN make no reply."""
-        self._audits[plan.call.name].offer(plan.call, answers, plan.size, plan.sources)
+        if plan.sources:
+            self._audits[plan.call.name].offer(plan.call, answers, plan.size, plan.sources)
+            plan.sources = ()  # a reply that had to wait for room is made twice
         return plan.call.reply(answers)
 
 
