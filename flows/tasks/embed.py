@@ -7,7 +7,7 @@ from typing import Any
 from flows.progress import step
 from flows.recipe import Recipe, TaskSetup
 from flows.tasks.pretrained.identify import head_would_be_dropped
-from flows.tasks.pretrained.layout import EncoderLayout, read_layout
+from flows.tasks.pretrained.layout import EncoderLayout, is_matryoshka, read_layout
 from flows.tasks.pretrained.loading import is_trained_head, load_original_tokenizer, load_transformer, own_code_notes
 from flows.tasks.pretrained.network import SentenceEncoder
 from flows.tasks.pretrained.samples import InputForm
@@ -40,7 +40,8 @@ def recipe(wanted: Wanted) -> Recipe:
     count = check_same_ids(original, model.tokenizer, items_in(own, scored))
     report = {"encoder": {**facts, "tokenizer": model.tokenizer.text.tokenizer, "tokenizer_checked_on": count}}
     provenance = wanted.provenance(facts, metric_data=identity, notes=_notes(layout, original, left_out), report=report)
-    return text_recipe(TaskSetup("embed"), model, provenance, own, scored)
+    options = {"matryoshka": True} if is_matryoshka(wanted.folder, layout) else {}
+    return text_recipe(TaskSetup("embed", options=options), model, provenance, own, scored)
 
 
 def _notes(layout: EncoderLayout, original: Any, left_out: Sequence[str]) -> list[str]:

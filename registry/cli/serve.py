@@ -21,6 +21,7 @@ _SHARE = click.FloatRange(0, 1, min_open=True)
 @click.option("--allow-origin", metavar="URL", multiple=True, help="Let the web pages of this origin call, with CORS.")
 @click.option("--interval", default=5.0, metavar="SECONDS", help="Between two checks of the registry.")
 @click.option("--allow-new-vectors", is_flag=True, help="Follow a promotion to an encoder that needs a new index.")
+@click.option("--allow-dimensions", is_flag=True, help="Shorten any encoder's vectors on request, Matryoshka or not.")
 @click.option(
     "--audit-share",
     default=TrialOptions.audit_share,

@@ -47,8 +47,17 @@ class CanaryStatus:
 class Served:
     """A watched reference, or a folder, which never changes."""
 
-    def __init__(self, uri: str, name: str | None, *, interval: float, allow_new_vectors: bool, **options: Any) -> None:
-        self.uri = uri
+    def __init__(
+        self,
+        uri: str,
+        name: str | None,
+        *,
+        interval: float,
+        allow_new_vectors: bool,
+        allow_dimensions: bool = False,
+        **options: Any,
+    ) -> None:
+        self.uri, self.allow_dimensions = uri, allow_dimensions
         self.audits: tuple[AuditStatus, ...] = ()  # of each reduced variant of this version that has served
         self.canary: CanaryStatus | None = None
         self._loaded: Loaded | None = None

@@ -1,4 +1,7 @@
-"""The task `embed`: texts in, sentence vectors out."""
+"""The task `embed`: texts in, sentence vectors out.
+
+Its `task_options` may hold `matryoshka`: the model was trained so that its vectors can be shortened.
+"""
 
 from __future__ import annotations
 
@@ -103,14 +106,6 @@ def compare(expected: Sequence[Embedding], got: Sequence[Embedding]) -> dict[str
     """A vector is the graph's output as it is, so these are the figures of parity."""
     want, have = ({"vector": np.stack([found.vector for found in side])} for side in (expected, got))
     return parity.compare([want], [have]).model_dump()
-
-
-def check_dimensions(runner: Runner, dimensions: int | None) -> None:
-    if dimensions is None:
-        return
-    width = int(runner.signature.outputs[0].shape[-1])
-    if not 1 <= dimensions <= width:
-        raise InputError(f"dimensions must be from 1 to the model's own {width}.")
 
 
 def shortened(vectors: Sequence[Array], dimensions: int | None) -> Sequence[Array]:

@@ -1,5 +1,6 @@
 """What a sentence-transformers model's own files say it does, in the layout of any release."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -73,6 +74,16 @@ def architecture_of(folder: Path) -> str:
     """The class that the model was saved from, or nothing."""
     names = read_json(folder / "config.json").get("architectures")
     return str(names[0]) if isinstance(names, list) and names else ""
+
+
+def is_matryoshka(folder: Path, layout: EncoderLayout) -> bool:
+    """Whether the model says that its vectors may be shortened. Most say it only in their card."""
+    config, card = read_json(layout.transformer / "config.json"), folder / "README.md"
+    if "is_matryoshka" in config:
+        return config["is_matryoshka"] is True
+    if config.get("matryoshka_dimensions") or layout.dimensions:
+        return True
+    return card.is_file() and re.search(rb"[Mm]atryoshka|\bMRL\b", card.read_bytes()) is not None
 
 
 def _is_causal(folder: Path) -> bool:

@@ -8,7 +8,7 @@ from registry.bundle.manifest import Source
 from registry.errors import InputError
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.codes", "model_head.pkl"]  # the last marks SetFit
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.codes", "README.md", "model_head.pkl"]  # the last: SetFit
 _OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*", "eval/*"]
 _WITHOUT_WEIGHTS = ("_Pooling", "_Normalize", "_Dropout")
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")

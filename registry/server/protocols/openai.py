@@ -11,7 +11,7 @@ from starlette.responses import Response
 from registry.errors import InputError
 from registry.server.exchange import Call, HttpError, Request, Route, json_reply, read_fields, written
 from registry.server.json_body import read_json
-from registry.server.served import Served
+from registry.server.served import Loaded, Served
 from registry.tasks import embed
 from registry.tasks.http import Fields
 
@@ -37,7 +37,7 @@ def embeddings(request: Request) -> Call:
             "input must be text: token ids belong to another tokenizer. "
             "In LangChain, pass check_embedding_ctx_length=False."
         )
-    embed.check_dimensions(loaded.runner, body.dimensions)
+    check_dimensions(request.model(name), loaded, body.dimensions)
     task = loaded.task
     options = read_fields(task.http.options, body.model_dump(include={"prompt_name", "prompt"}, exclude_none=True))
 
@@ -51,6 +51,20 @@ def embeddings(request: Request) -> Call:
         return json_reply({"object": "list", "data": data, "model": name, "usage": usage})
 
     return Call(name, loaded, task, request.read_items(loaded, task, body.input), options, reply)
+
+
+def check_dimensions(served: Served, loaded: Loaded, dimensions: int | None) -> None:
+    """Only a Matryoshka model was trained to be shortened, and a caller cannot see what another one loses."""
+    if dimensions is None:
+        return
+    width = int(loaded.runner.signature.outputs[0].shape[-1])
+    if not 1 <= dimensions <= width:
+        raise InputError(f"dimensions must be from 1 to the model's own {width}.")
+    if dimensions < width and not (loaded.runner.options.get("matryoshka") or served.allow_dimensions):
+        raise InputError(
+            f"dimensions: {served.name!r} is not known as a Matryoshka model, so vectors shorter than its {width} may "
+            "search worse. Leave it out, or start the server with --allow-dimensions."
+        )
 
 
 def list_models(request: Request) -> Response:

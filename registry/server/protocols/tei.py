@@ -10,7 +10,7 @@ from registry.errors import InputError
 from registry.server.exchange import Call, HttpError, Request, Route, json_reply, read_fields, require_finite, written
 from registry.server.json_body import read_json
 from registry.server.protocols.cohere import read_pairs
-from registry.server.protocols.openai import TEXTS_SCHEMA
+from registry.server.protocols.openai import TEXTS_SCHEMA, check_dimensions
 from registry.server.served import Loaded
 from registry.tasks import embed, rerank, scores
 from registry.tasks.http import Fields, TooLargeError
@@ -45,7 +45,7 @@ def embed_texts(request: Request) -> Call:
     body = read_fields(EmbedRequest, read_json(request.body))
     name, loaded = _find(request, "embeddings", body)
     task = loaded.task
-    embed.check_dimensions(loaded.runner, body.dimensions)
+    check_dimensions(request.model(name), loaded, body.dimensions)
     options = read_fields(task.http.options, {"prompt_name": body.prompt_name})
 
     def reply(answers: Sequence[Any]) -> Response:

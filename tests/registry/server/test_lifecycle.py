@@ -102,8 +102,9 @@ def test_it_starts_from_the_cache_and_shows_stale_and_held(shelf, gateway, tmp_p
     shelf.add(encoder=True)
     registry.load(shelf.champion)
     gateway.fault = 503
-    with serving(tmp_path, f"m={shelf.champion}", "--interval", 0.1) as server:
+    with serving(tmp_path, f"m={shelf.champion}", "--interval", 0.1, "--allow-dimensions") as server:
         answers_in_state("stale")
+        assert np.shape(server.post("/embed", {"inputs": "cat", "dimensions": 3}).json()) == (1, 3)
         gateway.fault = None
         answers_in_state("current")
         shelf.add(encoder=True, broken=["onnx"])

@@ -20,7 +20,7 @@ from registry.server.exchange import HttpError
 from registry.server.json_body import read_json
 from registry.tasks import images
 from registry.tasks.json_tensors import read_feeds
-from tests.support.bundles import write_bundle
+from tests.support.bundles import WIDTH, write_bundle
 from tests.support.serving import serving, wait_until
 from tests.support.task_bundles import picture, write_task_bundle
 
@@ -237,6 +237,13 @@ def test_a_blank_line_of_a_csv_is_an_empty_text(http_server):
     long = "cat " * 40_000
     reply = http_server.post("/invocations", data=f"text\ncat\n\n{long}\n\n", headers=CSV)
     assert reply.json() == http_server.post("/invocations", {"inputs": ["cat", "", long]}).json()
+
+
+def test_only_a_matryoshka_models_vectors_are_shortened(http_server):
+    for path, body in (("/v1/embeddings", QUERY), ("/embed", {"inputs": "the cat"})):
+        assert http_server.post(path, body | {"dimensions": WIDTH}).status_code == 200
+        reply = http_server.post(path, body | {"dimensions": 3})
+        assert (reply.status_code, "--allow-dimensions" in reply.text) == (400, True)
 
 
 def test_an_error_does_not_show_the_models_folder(http_server, home):

@@ -18,11 +18,11 @@ import registry
 from registry.tasks.embed import shortened
 from registry.tasks.scores import sigmoid
 from tests.support.browser import open_page
-from tests.support.bundles import WIDTH, feeds, write_bundle
+from tests.support.bundles import WIDTH, WORDS, feeds, write_bundle
 from tests.support.needs import require
 from tests.support.serving import serving, write_student
 from tests.support.task_bundles import EXAMPLES, picture, write_task_bundle
-from tests.support.versions import rewrite
+from tests.support.versions import PROJECT, rewrite
 
 KEY = "a-test-key"
 TEXTS = ["the cat", "a dog ran far", "", "home"]
@@ -35,6 +35,7 @@ def home(tmp_path_factory):
     home = tmp_path_factory.mktemp("models")
     write_bundle(home / "embed", encoder=True)
     rewrite(home / "embed", lambda manifest: manifest["text"].update(prompts={"query": "far "}))
+    rewrite(home / "embed", lambda manifest: manifest.update(task_options={"matryoshka": True}))
     write_bundle(home / "step=1")
     write_student(home / "flow")
     for task in EXAMPLES:
@@ -123,9 +124,6 @@ def test_both_cohere_clients_get_ranked_documents(http_server, home):
     assert [result.document.text for result in results] == [documents[index] for index in order]
     with pytest.raises(cohere.BadRequestError, match="rank_fields"):
         first.rerank(model="rerank", query=query, documents=documents, rank_fields=["title"])
-    for most in (None, 4096):  # as LangChain and Haystack call it
-        results = second.rerank(model="rerank", query=query, documents=documents, max_tokens_per_doc=most).results
-        assert [result.index for result in results] == order
 
 
 @pytest.mark.parametrize("most", [1, 3, 11, 20, 4096])
@@ -136,7 +134,6 @@ def test_max_tokens_per_doc_scores_what_a_cut_document_scores(http_server, most)
     expected = http_server.post("/v2/rerank", {"query": "cat", "documents": cut}).json()
     assert rounded(got["results"]) == rounded(expected["results"])
     assert all(0 <= result["relevance_score"] <= 1 for result in got["results"])
-    # Haystack's Jina ranker reads these two.
     assert (got["model"], got["usage"]) == ("rerank", {"total_tokens": sum(len(text.split()) + 4 for text in cut)})
 
 
@@ -183,14 +180,7 @@ def test_hugging_faces_client_gets_vectors(http_server, encoder):
     np.testing.assert_allclose(vectors, unit(encoder.predict(["the cat"])), atol=1e-6)
 
 
-def test_the_requests_of_kserves_client(http_server, encoder):
-    ids = {"name": "input_ids", "shape": [1, 2], "datatype": "INT64", "data": [2, 4]}
-    body = {"id": "a", "model_name": "embed", "inputs": [ids, ids | {"name": "attention_mask", "data": [1, 1]}]}
-    [output] = http_server.post("/v2/models/embed/infer", body).json()["outputs"]
-    np.testing.assert_allclose(output["data"], encoder.predict("the cat"), atol=1e-6)
-    reply = http_server.post("/v1/models/embed:predict", {"instances": TEXTS})
-    np.testing.assert_allclose(reply.json()["predictions"], encoder.predict(TEXTS), atol=1e-6)
-    assert http_server.get("/v1/models/embed").json()["ready"] is True
+def test_instances_may_be_rows_of_tensors_by_name(http_server):
     rows = feeds()["x"].tolist()
     reply = http_server.post(LINEAR, {"instances": [{"x": row} for row in rows]})
     assert reply.json()["predictions"] == predict(http_server, "linear", rows)
@@ -270,56 +260,34 @@ def test_the_docs_page_tries_each_model_on_a_phone(http_server):
         assert page.url == f"{http_server.url}/docs" and all(url.startswith(http_server.url) for url in fetched)
 
 
-TRITON_PROGRAM = """
-import json, sys
-import numpy as np
-import tritonclient.http as triton
-
-client, key = triton.InferenceServerClient(sys.argv[1]), {"authorization": "Bearer " + sys.argv[2]}
-seen = {"ready": [client.is_server_live(), client.is_server_ready(), client.is_model_ready("linear", "0"),
-                  client.is_model_ready("linear", "7")]}
-seen["metadata"] = client.get_model_metadata("linear", headers=key)
-seen["config"] = client.get_model_config("linear", headers=key)
-seen["extensions"] = client.get_server_metadata(headers=key)["extensions"]
-
-def infer(model, arrays, output, binary):
-    inputs = [triton.InferInput(name, a.shape, triton.np_to_triton_dtype(a.dtype)) for name, a in arrays.items()]
-    for tensor, array in zip(inputs, arrays.values()):
-        tensor.set_data_from_numpy(array, binary_data=binary)
-    outputs = None if binary else [triton.InferRequestedOutput(output, binary_data=False)]
-    result = client.infer(model, inputs, outputs=outputs, request_id="r1", timeout=60_000_000, headers=dict(key))
-    assert result.get_response()["id"] == "r1" and ("data" in result.get_output(output)) != binary
-    return result.as_numpy(output).tolist()
-
-x, ids = np.float32(json.loads(sys.argv[3])), np.int64([[2, 4]])
-seen["y"] = [infer("linear", {"x": x}, "y", binary) for binary in (True, False)]
-seen["vector"] = infer("embed", {"input_ids": ids, "attention_mask": np.ones_like(ids)}, "sentence_embedding", True)
-seen["of text"] = infer("embed", {"text": np.array(["the cat"], object)}, "sentence_embedding", True)
-try:
-    infer("linear", {"x": x.astype(np.float64)}, "y", True)
-except triton.InferenceServerException as error:
-    seen["error"] = str(error)
-print(json.dumps(seen))
-"""
-
-
 @pytest.mark.slow
-def test_the_triton_client_sends_and_gets_json_and_binary_tensors(http_server, home, encoder):
-    python = Path(sys.prefix) / "clients" / "bin" / "python"
+def test_langchain_haystack_llama_index_kserve_and_triton_at_their_defaults(http_server, home, encoder):
+    python, program = Path(sys.prefix) / "clients" / "bin" / "python", PROJECT / "tests" / "support" / "real_clients.py"
     require(python.exists(), "scripts/install_test_clients.sh")
-    arguments = [f"127.0.0.1:{http_server.port}", KEY, json.dumps(feeds()["x"].tolist())]
-    done = subprocess.run([python, "-c", TRITON_PROGRAM, *arguments], capture_output=True, text=True, timeout=120)
+    documents = [document for _, document in EXAMPLES["rerank"]]
+    given = {"url": http_server.url, "key": KEY, "query": "the cat", "documents": documents}
+    given |= {"ids": [[WORDS.index("the"), WORDS.index("cat")]], "x": feeds()["x"].tolist()}
+    done = subprocess.run([python, "-I", program, json.dumps(given)], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     seen = json.loads(done.stdout)
-    assert (seen["ready"], seen["extensions"]) == (
-        [True, True, True, False],
-        ["binary_tensor_data", "model_configuration"],
-    )
-    assert seen["config"]["input"] == [{"name": "x", "data_type": "TYPE_FP32", "dims": [-1, WIDTH]}]
-    assert seen["metadata"]["inputs"] == [{"name": "x", "datatype": "FP32", "shape": [-1, WIDTH]}]
-    np.testing.assert_allclose(seen["y"], [registry.load(home / "step=1").run(feeds())["y"]] * 2, rtol=1e-6)
-    np.testing.assert_allclose([seen["vector"], seen["of text"]], [encoder.predict(["the cat"])] * 2, atol=1e-6)
-    assert "is FP32, not 'FP64'" in seen["error"]
+
+    for client in ("langchain", "haystack", "llama_index", "kserve", "triton"):
+        np.testing.assert_allclose(seen[client]["vectors"], encoder.predict(documents), atol=1e-6, err_msg=client)
+    scores = sigmoid(registry.load(home / "rerank").predict(EXAMPLES["rerank"]))
+    ranked = rounded([(documents[index], float(scores[index])) for index in np.argsort(-scores)])
+    for client in ("langchain", "haystack", "llama_index"):
+        assert rounded(seen[client]["cohere"]) == ranked, client
+    assert rounded(seen["haystack"]["jina"]) == rounded(seen["llama_index"]["jina"]) == ranked
+    for client in ("kserve", "triton"):
+        np.testing.assert_allclose(seen[client]["of tokens"], encoder.predict(["the cat"]), atol=1e-6, err_msg=client)
+        assert all(seen[client]["ready"]), client
+
+    triton = seen["triton"]
+    assert not triton["another version is ready"] and "is FP32, not 'FP64'" in triton["error"]
+    assert triton["extensions"] == ["binary_tensor_data", "model_configuration"]
+    assert triton["config"]["input"] == [{"name": "x", "data_type": "TYPE_FP32", "dims": [-1, WIDTH]}]
+    assert triton["metadata"]["inputs"] == [{"name": "x", "datatype": "FP32", "shape": [-1, WIDTH]}]
+    np.testing.assert_allclose(triton["y"], [registry.load(home / "step=1").run(feeds())["y"]] * 2, rtol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -77,6 +77,14 @@ def test_the_newer_layout_with_every_module_and_prompts(folder, tmp_path, includ
         np.testing.assert_allclose(encode_with_torch(recipe, AWKWARD, **prompting), expected, atol=1e-5)
 
 
+def test_a_model_is_matryoshka_only_if_its_card_or_config_says_so(folder):
+    assert pretrained(folder).task.options == {}
+    (folder / "README.md").write_text("---\ntags:\n- loss:MatryoshkaLoss\n---\n")
+    assert pretrained(folder).task.options == {"matryoshka": True}
+    edit_json(folder / "config.json", is_matryoshka=False)
+    assert pretrained(folder).task.options == {}
+
+
 @pytest.mark.parametrize("architecture", ["mpnet", "xlm-roberta", "distilbert", "t5", "llama"])
 def test_other_architectures(tmp_path, architecture):
     assert_matches(write_architecture(tmp_path, architecture))
