@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -49,8 +50,11 @@ class Flat(nn.Module):
             return list(leaves(self.model(**nested(values, self.nests))))
 
     def tensors(self, feeds: Feeds) -> tuple[torch.Tensor, ...]:
-        """The feeds as tensors in order. They are copies, because a module may write to its inputs."""
-        return tuple(torch.tensor(feeds[name]) for name in self.inputs)
+        """The feeds as tensors in order. They are copies, unless the module says that it never writes to them."""
+        if getattr(self.model, "writes_to_inputs", True):
+            return tuple(torch.tensor(feeds[name]) for name in self.inputs)
+        with warnings.catch_warnings(action="ignore"):  # torch warns of arrays that are read-only
+            return tuple(torch.as_tensor(feeds[name]) for name in self.inputs)
 
     def run(self, feeds: Feeds) -> Outputs:
         found = [(path, value) for path, value in self._call(feeds) if isinstance(value, torch.Tensor)]

@@ -1,9 +1,10 @@
 """Whisper from file to text, beside faster-whisper's int8 and transformers, all greedy and in turns. Linux only.
 
-    python -m scripts.bench.speech --eval LIST [--model ID ...] [--calibration PATH]
+    python -m scripts.bench.speech --eval LIST [--model ID ...] [--calibration PATH] [--quick]
 
 LIST names English audio files of up to 30 seconds, with their transcripts. The export never sees it. Exports and the
-peer stay under --work, and later runs reuse them.
+peer stay under --work, and later runs reuse them. With --quick, fp32 and transformers are not timed, and their texts
+are reused too.
 """
 
 import argparse
@@ -16,14 +17,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import registry
+import numpy as np
+
 from registry.devices.hardware import cpu_quota, describe_host
 from registry.inputs.examples import DataFile
 from registry.inputs.speech import read_transcripts
 from registry.tasks.transcribe.words import word_error_rate
-from scripts.bench.common import NO_TELEMETRY, PROJECT, absolute, export, parser_for, ratios, say, spread
+from scripts.bench.common import NO_TELEMETRY, PROJECT, absolute, export, manifest_in, parser_for, ratios, say, spread
 
 _PEER = ["faster-whisper", "ctranslate2"]
+_SLOW = ("transformers", "ortship fp32")
 Reply = Mapping[str, Any]  # a line from scripts.bench.listener
 
 
@@ -38,12 +41,27 @@ def converted(model: str, folder: Path, packages: Path) -> Path:
     return folder
 
 
+def listening(kind: str, source: str) -> "subprocess.Popen[str]":
+    command = [sys.executable, "-m", "scripts.bench.listener", kind, source, str(cpu_quota())]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
 def ask(process: "subprocess.Popen[str]", files: Sequence[str]) -> Reply:
     assert process.stdin
     assert process.stdout
     print(json.dumps(files), file=process.stdin, flush=True)
     reply: Reply = json.loads(process.stdout.readline())
     return reply
+
+
+def kept_texts(kind: str, source: str, files: Sequence[str], home: Path) -> list[str]:
+    kept = home / f"texts-{kind}.json"
+    by_file = json.loads(kept.read_text()) if kept.exists() else {}
+    if missing := [file for file in files if file not in by_file]:
+        with listening(kind, source) as process:
+            by_file.update(zip(missing, ask(process, missing)["texts"], strict=True))
+        kept.write_text(json.dumps(by_file))
+    return [by_file[file] for file in files]
 
 
 def race(model: str, arguments: argparse.Namespace) -> None:
@@ -56,35 +74,37 @@ def race(model: str, arguments: argparse.Namespace) -> None:
         "ortship fp32": ("ortship", f"{bundle}#onnx"),
         "transformers": ("transformers", model),
     }
-    examples = read_transcripts(DataFile(arguments.eval)).examples
-    files, truths = [str(path) for path, _ in examples], [text for _, text in examples]
+    scored = read_transcripts(DataFile(arguments.eval))
+    files = [str(path) for path, _ in scored.examples]
+    texts = {}
+    for name in _SLOW if arguments.quick else ():
+        texts[name] = kept_texts(*contenders.pop(name), files, home)
     replies: dict[str, list[Reply]] = {name: [] for name in contenders}
     with contextlib.ExitStack() as stack:
-        processes = {}
-        for name, (kind, source) in contenders.items():
-            command = [sys.executable, "-m", "scripts.bench.listener", kind, source, str(cpu_quota())]
-            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-            processes[name] = stack.enter_context(process)
+        processes = {name: stack.enter_context(listening(*contender)) for name, contender in contenders.items()}
+        for process in processes.values():
             ask(process, files[:1])
-        for number in range(arguments.rounds):  # each round takes its share of the files
-            say(f"Round {number + 1} of {arguments.rounds} ...")
+        for number, share in enumerate(np.array_split(files, arguments.rounds), 1):
+            say(f"Round {number} of {arguments.rounds} ...")
             for name, process in processes.items():
-                replies[name].append(ask(process, files[number :: arguments.rounds]))
-    print(f"\n{model}, served as {registry.load(bundle, device='cpu').variant}, on {len(files)} files")
-    report(replies, [text for number in range(arguments.rounds) for text in truths[number :: arguments.rounds]])
-
-
-def report(replies: Mapping[str, Sequence[Reply]], truths: Sequence[str]) -> None:
-    texts, seconds = {}, {}
+                replies[name].append(ask(process, share.tolist()))
     for name, rounds in replies.items():
         texts[name] = [text for reply in rounds for text in reply["texts"]]
-        seconds[name] = [reply["seconds"] for reply in rounds]
-    print("| Path | Seconds | ortship's ratio | Word errors | Words unlike transformers' | Peak MB |")
+    print(f"\n{model}, served as {manifest_in(bundle).preference['cpu'][0]}, on {len(files)} files")
+    report(replies, texts, [text for _, text in scored.examples])
+
+
+def report(replies: Mapping[str, Sequence[Reply]], texts: Mapping[str, Sequence[str]], truths: Sequence[str]) -> None:
+    ours = [reply["seconds"] for reply in replies["ortship"]]
+    print("| Path | Word errors | Words unlike transformers' | Seconds | ortship's ratio | Peak MB |")
     print("|---|---|---|---|---|---|")
-    for name, rounds in replies.items():
-        speed = f"{sum(seconds[name]):.1f} | {spread(ratios(seconds[name], seconds['ortship']), 2)}"
-        errors, changed = word_error_rate(truths, texts[name]), word_error_rate(texts["transformers"], texts[name])
-        print(f"| {name} | {speed} | {errors:.2%} | {changed:.2%} | {rounds[-1]['megabytes']:.0f} |")
+    for name, said in texts.items():
+        errors, changed = word_error_rate(truths, said), word_error_rate(texts["transformers"], said)
+        speed = " | | "
+        if rounds := replies.get(name):
+            seconds = [reply["seconds"] for reply in rounds]
+            speed = f"{sum(seconds):.1f} | {spread(ratios(seconds, ours), 2)} | {rounds[-1]['megabytes']:.0f}"
+        print(f"| {name} | {errors:.2%} | {changed:.2%} | {speed} |")
 
 
 def main() -> None:
@@ -92,6 +112,7 @@ def main() -> None:
     parser.add_argument("--eval", type=absolute, required=True, metavar="LIST")
     parser.add_argument("--calibration", type=absolute, help="audio for the export; by default, the built-in speech")
     parser.add_argument("--model", nargs="+", default=["openai/whisper-tiny", "openai/whisper-base"])
+    parser.add_argument("--quick", action="store_true")
     parser.add_argument("--work", type=absolute, default=PROJECT / ".bench" / "speech")
     arguments = parser.parse_args()
     os.environ.update(NO_TELEMETRY, PYTHONPATH=os.pathsep.join([str(PROJECT), str(arguments.work / "packages")]))

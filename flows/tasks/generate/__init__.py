@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from flows.prepare.recorder import recorded_recipes, torch_runner
+from flows.prepare.recorder import in_turn, recorded_recipes, torch_runner
 from flows.progress import log, step
 from flows.recipe import Provenance, Recipe, Recipes, TaskSetup
 from flows.tasks.generate.edge_calls import edge_calls
@@ -50,7 +50,8 @@ def recipe(wanted: Wanted) -> Recipes:
     options = {"cache": cache_option(model), "generation": config.model_dump(mode="json")}
     setup = TaskSetup(_TASK, tokenizer.text, {**options, "clean_spaces": _cleans_spaces(original)}, examples=examples)
     graphs = graphs_of(model, (max(original.num_special_tokens_to_add(), 1), limit), config.most_new_tokens)
-    runner, batch = torch_runner(graphs, setup, tokenizer), built_in[2::3][:_BATCH_TEXTS]
+    runner, dealt = torch_runner(graphs, setup, tokenizer), in_turn(built_in)
+    batch = dealt.evaluation[:_BATCH_TEXTS]
     with step("Comparing with transformers"), reading("model", wanted.folder):
         check_same_ids(original, tokenizer, own)
         _check_same_texts(original, runner, [*built_in, *AWKWARD])
@@ -60,9 +61,9 @@ def recipe(wanted: Wanted) -> Recipes:
     filling = built_in[len(own) :]
     provenance = _provenance(wanted, {"max_length": limit}, given, scored, len(filling))
     graphs = {name: replace(graph, files=files, provenance=provenance) for name, graph in graphs.items()}
-    recipes = recorded_recipes(graphs, setup, built_in, [*own, *filling] if own else (), tokenizer)
+    recipes = recorded_recipes(graphs, setup, runner, in_turn([*own, *filling]), dealt.evaluation if own else ())
     # The search must meet such calls too, or it would choose ranges that the evaluation then fails.
-    searched, evaluated = edge_calls(runner, config, built_in[1::3][:_BATCH_TEXTS]), edge_calls(runner, config, batch)
+    searched, evaluated = edge_calls(runner, config, dealt.search[:_BATCH_TEXTS]), edge_calls(runner, config, batch)
     for name, recorded in recipes.items():
         search = [*(recorded.search or ()), *searched[name][1:]]  # every set would have the same empty text
         recipes[name] = _with_golden_calls(replace(recorded, search=search), evaluated[name])

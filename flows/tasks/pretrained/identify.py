@@ -15,6 +15,7 @@ _RECIPE = "a recipe and `ortship export-module`"
 _EMBED = '`ortship export-model --task embed` or flows.pretrained(model, "embed")'
 _NOT_TEXT = ("classify-image", "transcribe")
 _CAUSAL_CLASSES = ("ForCausalLM", "LMHeadModel")
+_OWN_TOKENIZERS = ("marian", "m2m_100")  # transformers cannot convert their SentencePiece files
 _SETFIT_FILES = ("model_head.pkl", "config_setfit.json")
 
 
@@ -45,6 +46,11 @@ def choose_task(folder: Path, name: str, asked: str | None, drop_head: bool) -> 
         raise InputError(
             f"{what}, and the task generate takes only the encoder-decoder families {', '.join(GENERATORS)}. "
             f"Export it with {_whole(own)}."
+        )
+    if task == "generate" and config.model_type in _OWN_TOKENIZERS and not (folder / "tokenizer.json").exists():
+        raise InputError(
+            f"{what} with no tokenizer.json, and ortship serves only tokenizers of that form. Export it with "
+            f"{_RECIPE}, and tokenize yourself."
         )
     has_text_encoder = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
     if task == "embed" and config.is_encoder_decoder and not has_text_encoder:

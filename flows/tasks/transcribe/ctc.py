@@ -15,7 +15,7 @@ from flows.tasks.pretrained import library
 from flows.tasks.pretrained.layout import cannot_reproduce
 from flows.tasks.pretrained.loading import load_original_tokenizer, load_with_head
 from flows.tasks.pretrained.wanted import Wanted
-from flows.tasks.transcribe.speech import TASK, Speech, load_extractor
+from flows.tasks.transcribe.speech import TASK, load_extractor, read_speech
 from registry.bundle.manifest import MAIN
 from registry.bundle.signature import Signature
 from registry.errors import ExportError
@@ -29,6 +29,9 @@ _WINDOW_SECONDS = 30
 _OVERLAP_SECONDS = 4
 _TYPICAL_SECONDS = 5
 _FEWEST_FRAMES = 10
+_SHORT_CLIPS = 4
+_CHECKED_SENTENCES = 2
+_SAMPLE_SECONDS = 2  # most golden samples are cut to these, since the cases run the whole clips
 
 
 class Listener(nn.Module):
@@ -43,15 +46,17 @@ class Listener(nn.Module):
         return logits
 
 
-def recipe(wanted: Wanted, speech: Speech) -> Recipes:
+def recipe(wanted: Wanted) -> Recipes:
+    extractor = load_extractor(wanted.folder)
+    speech = read_speech(wanted, extractor.sampling_rate, _SHORT_CLIPS)
     with step(f"Loading {wanted.source.name}"):
         transformer = load_with_head(wanted.folder, "AutoModelForCTC")
-        extractor, tokenizer = load_extractor(wanted.folder), load_original_tokenizer(wanted.folder)
+        tokenizer = load_original_tokenizer(wanted.folder)
     config, module = _config_of(transformer, extractor, tokenizer), Listener(transformer).eval()
     options = {"family": "ctc", "rate": speech.rate, "ctc": config.model_dump(mode="json")}
     runner = Runner.of_graph(library.running(module), Signature(inputs=(), outputs=()), options=options)
     parts = {"model": transformer, "feature_extractor": extractor, "tokenizer": tokenizer}
-    _check_against_library(wanted.folder, parts, runner, speech.built_in[:4])
+    _check_against_library(wanted.folder, parts, runner, speech.sentences[:_CHECKED_SENTENCES])
     notes = []
     if (wanted.folder / "alphabet.json").exists():
         notes.append("The model comes with an n-gram language model. It is not used: each frame's likeliest token is.")
@@ -65,8 +70,8 @@ def recipe(wanted: Wanted, speech: Speech) -> Recipes:
         provenance=speech.provenance(wanted, {"family": "ctc", "rate": speech.rate}, notes),
     )
     setup = TaskSetup(TASK, options=options, examples=speech.examples)
-    with step("Running the checkpoint on the audio"):
-        return recorded_recipes({MAIN: graph}, setup, speech.built_in, speech.own)
+    cut_to = {"samples": _SAMPLE_SECONDS * speech.rate}
+    return recorded_recipes({MAIN: graph}, setup, runner, speech.clips, speech.stand_ins, cut_to)
 
 
 def _config_of(transformer: Any, extractor: Any, tokenizer: Any) -> ctc.Ctc:

@@ -1,6 +1,7 @@
 """The audio that an export of a speech model calibrates, searches and evaluates on."""
 
 import io
+import itertools
 import wave
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 import transformers
 
+from flows.prepare.recorder import ItemSets
 from flows.progress import log
 from flows.recipe import Provenance
 from flows.tasks.pretrained.loading import own_code_notes, reading
@@ -25,21 +27,24 @@ from registry.tasks.transcribe.task import PREPROCESSING
 from registry.tensors import Array
 
 TASK = "transcribe"
-_SETS = 3  # the recorder deals the clips in turn to calibration, search and evaluation
 _MOST_PIECES = 48
 _PIECE_SECONDS = 20  # a longer file is cut into pieces
-_SHORT_CLIPS = 4  # of each set, beside its two long ones
-_LONG_SECONDS = (21, 31)  # some damage shows only late in a window of 30 s, or past its end
+_TURNS = (2, 1, 2, 0, 2, 1, 2)  # the set that gets each piece. The evaluation needs the most
+_SHORT_CLIPS = (2, 1)  # to calibrate and to search on
+# For each set, clips are joined to so many seconds. Some damage shows only late in a window of 30 s, or past its end.
+_LONG_SECONDS = ((21,), (21, 21), (31, 21))
+_STAND_INS = 4
 _FULL_SCALE = 2**15
 
 
 @dataclass(frozen=True)
 class Speech:
-    """Clips are int16 samples at `rate`, in the order that `recorded_recipes` deals out: short ones come first."""
+    """Clips and sentences are int16 samples at `rate`."""
 
     rate: int
-    own: Sequence[Array]  # empty without --calibration
-    built_in: Sequence[Array]
+    clips: ItemSets
+    stand_ins: Sequence[Array]  # built-in clips, where the others are the user's
+    sentences: Sequence[Array]  # built-in
     examples: Sequence[tuple[Path, str]]  # for the task's metric
     metric_data: str | None
     notes: Sequence[str]
@@ -61,7 +66,7 @@ class Speech:
         file = io.BytesIO()
         with wave.open(file, "wb") as writer:
             writer.setparams((1, 2, self.rate, 0, "NONE", ""))
-            writer.writeframes(self.built_in[0].tobytes())
+            writer.writeframes(self.sentences[0].tobytes())
         item = to_base64(file.getvalue())
         return preprocessing_files([item], [PREPROCESSING.feeds(runner, item)])
 
@@ -73,7 +78,8 @@ def load_extractor(folder: Path) -> Any:
         return transformers.AutoFeatureExtractor.from_pretrained(folder, trust_remote_code=False)
 
 
-def read_speech(wanted: Wanted, rate: int) -> Speech:
+def read_speech(wanted: Wanted, rate: int, short_clips: int) -> Speech:
+    """The evaluation gets up to so many `short_clips`, beside its long ones."""
     notes, report = [], {}
     scored = read_transcripts(wanted.evaluation) if wanted.evaluation else None
     if scored:
@@ -82,7 +88,8 @@ def read_speech(wanted: Wanted, rate: int) -> Speech:
         for path, _ in scored.examples:  # a bad file is refused before the long work
             read_audio(Recording(path, "An example"), rate)
     sentences = _pieces_of(built_in_files(), rate)
-    own: list[Array] = []
+    clips, _ = _clips(sentences, sentences, rate, short_clips)
+    stand_ins: Sequence[Array] = ()
     if wanted.calibration:
         files, count = find_audio(wanted.calibration, _MOST_PIECES)
         files = [path for path in files if not scored or sha256_of(path) not in scored.digests]
@@ -92,20 +99,20 @@ def read_speech(wanted: Wanted, rate: int) -> Speech:
         seconds = round(sum(map(len, pieces)) / rate)
         log.info("Read %s s of audio from %s of %s files.", seconds, len(files), count)
         report["calibration"] = {"files": count, "sampled": len(files), "seconds": seconds}
-        own, borrowed = _clips(pieces, sentences, rate)
+        stand_ins = clips.evaluation[:_STAND_INS]
+        clips, borrowed = _clips(pieces, sentences, rate, short_clips)
         if borrowed:
             notes.append(
                 f"The --calibration audio lasts only {seconds} s, so built-in English speech filled up the clips. "
-                "Five minutes in 30 files would need none."
+                "Seven minutes in 40 files would need none."
             )
     else:
         notes.append(
             "No --calibration audio was given, so synthesized English sentences were used. They say little about int8 "
             "on other languages or on noisy rooms. Pass audio like your own."
         )
-    built_in, _ = _clips(sentences, sentences, rate)
     examples, identity = (scored.examples, scored.identity) if scored else ((), None)
-    return Speech(rate, own, built_in, examples, identity, notes, report)
+    return Speech(rate, clips, stand_ins, sentences, examples, identity, notes, report)
 
 
 def _pieces_of(files: Sequence[Path], rate: int) -> list[Array]:
@@ -121,21 +128,24 @@ def _pieces_of(files: Sequence[Path], rate: int) -> list[Array]:
     return pieces
 
 
-def _clips(pieces: Sequence[Array], spare: Sequence[Array], rate: int) -> tuple[list[Array], bool]:
+def _clips(pieces: Sequence[Array], spare: Sequence[Array], rate: int, short_clips: int) -> tuple[ItemSets, bool]:
     """Short and long clips for sets that share no audio, and whether `spare` pieces had to fill them up."""
     sets, borrowed = [], False
-    for turn in range(_SETS):
-        filling = [*spare[turn::_SETS]] * 2
-        unused = [*pieces[turn::_SETS], *filling]
-        clips, unused = unused[:_SHORT_CLIPS], unused[_SHORT_CLIPS:]
-        for seconds in _LONG_SECONDS:
+    for number, count in enumerate((*_SHORT_CLIPS, short_clips)):
+        filling = _share(spare, number) * 2
+        unused = [*_share(pieces, number), *filling]
+        short, unused = unused[:count], unused[count:]
+        long = []
+        for seconds in _LONG_SECONDS[number]:
             joined = unused.pop(0)
             while len(joined) < seconds * rate:
                 joined = np.concatenate([joined, unused.pop(0)])
-            clips.append(joined[: (seconds + 8) * rate])
+            long.append(joined[: (seconds + 8) * rate])
         borrowed |= len(unused) < len(filling)
-        sets.append(clips)
-    dealt: list[Array] = []
-    for round_of_clips in zip(*sets, strict=True):
-        dealt += round_of_clips
-    return dealt, borrowed
+        # A set's first clip is the one that stays whole as a sample, and the evaluation's must fill a window.
+        sets.append([*long, *short] if number == len(_SHORT_CLIPS) else [*short, *long])
+    return ItemSets(*sets), borrowed
+
+
+def _share(pieces: Sequence[Array], number: int) -> list[Array]:
+    return [piece for piece, turn in zip(pieces, itertools.cycle(_TURNS)) if turn == number]

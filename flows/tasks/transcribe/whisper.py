@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from flows.prepare.recorder import recorded_recipes, torch_runner
@@ -12,7 +13,7 @@ from flows.recipe import Recipe, Recipes, TaskSetup
 from flows.tasks.pretrained.layout import cannot_reproduce
 from flows.tasks.pretrained.loading import load_original_tokenizer, load_with_head, reading
 from flows.tasks.pretrained.wanted import Wanted
-from flows.tasks.transcribe.speech import TASK, Speech, load_extractor
+from flows.tasks.transcribe.speech import TASK, load_extractor, read_speech
 from flows.tasks.transcribe.whisper_graphs import Decoder, Encoder, cache_names
 from registry.bundle.manifest import Text
 from registry.errors import ExportError, InputError
@@ -27,6 +28,7 @@ from registry.tasks.transcribe.whisper_features import HOP, RATE
 from registry.tensors import Array
 
 _SHORT_FRAMES = 200  # golden samples are cut to these, since a whole window's keys and values weigh tens of megabytes
+_SHORT_CLIPS = 12  # int8's short window is gated on these
 _CHECKED_TOKENS = 24
 # The settings that would change the text, each with the value at which it does not.
 _NEUTRAL = {
@@ -38,7 +40,8 @@ _NEUTRAL = {
 }  # fmt: skip
 
 
-def recipe(wanted: Wanted, speech: Speech) -> Recipes:
+def recipe(wanted: Wanted) -> Recipes:
+    speech = read_speech(wanted, RATE, _SHORT_CLIPS)
     with step(f"Loading {wanted.source.name}"):
         model = load_with_head(wanted.folder, "AutoModelForSpeechSeq2Seq")
         extractor, original = load_extractor(wanted.folder), load_original_tokenizer(wanted.folder)
@@ -58,12 +61,12 @@ def recipe(wanted: Wanted, speech: Speech) -> Recipes:
     setup, graphs = TaskSetup(TASK, tokenizer.text, options, examples=speech.examples), _graphs_of(model, config)
     runner = torch_runner(graphs, setup, tokenizer)
     with step("Comparing with transformers"), reading("model", wanted.folder):
-        _check_against_library(model, extractor, runner, config, as_floats(speech.built_in[0]))
+        _check_against_library(model, extractor, runner, config, as_floats(speech.sentences[0]))
     files = {TOKENIZER_FILE: tokenizer.backend.to_str().encode(), **speech.replayed_files(runner)}
     provenance = speech.provenance(wanted, {"family": "whisper", "languages": len(config.languages) or 1})
     graphs = {name: replace(graph, files=files, provenance=provenance) for name, graph in graphs.items()}
     cut_to = {"frames": _SHORT_FRAMES, "positions": _SHORT_FRAMES // 2}
-    return recorded_recipes(graphs, setup, speech.built_in, speech.own, tokenizer, cut_to)
+    return recorded_recipes(graphs, setup, runner, speech.clips, speech.stand_ins, cut_to)
 
 
 def _check_against_library(model: Any, extractor: Any, runner: Runner, config: Generation, samples: Array) -> None:
@@ -72,10 +75,14 @@ def _check_against_library(model: Any, extractor: Any, runner: Runner, config: G
     if expected.shape != actual.shape or not np.allclose(expected, actual, atol=FEATURES_DIFFER_BY):
         raise cannot_reproduce("a feature extractor with other settings than Whisper's")
     brief = config.replace(most_tokens=min(config.most_tokens, _CHECKED_TOKENS))
+    encoded = runner.graphs["encoder"].run({"features": actual})
+    with torch.no_grad():
+        states = model.model.encoder(expected)
     for with_times in (False, True):
-        ours = whisper.first_tokens(runner, brief, samples[: config.window * HOP], with_times)
+        ours = whisper.first_tokens(runner, brief, encoded, with_times)
         options = {"return_timestamps": with_times, "return_dict_in_generate": True, "force_unique_generate_call": True}
-        theirs = model.generate(expected, max_new_tokens=len(ours), **options).sequences[0, -len(ours) :].tolist()
+        found = model.generate(encoder_outputs=states, max_new_tokens=len(ours), **options)
+        theirs = found.sequences[0, -len(ours) :].tolist()
         if ours != theirs:
             raise ExportError(
                 f"For a built-in sentence, transformers' generate gives the tokens {theirs} and ortship would give "

@@ -40,6 +40,8 @@ class Encoder(nn.Module):
 class Decoder(nn.Module):
     """From new tokens and both caches to the next token's logits and the longer cache."""
 
+    writes_to_inputs = False  # so the export need not copy the encoder's keys and values for each token
+
     def __init__(self, whisper: Any) -> None:
         super().__init__()
         self.decoder, self.head = whisper.model.decoder, whisper.proj_out
@@ -77,9 +79,9 @@ def _by_head(projection: Any, x: Tensor, heads: int) -> Tensor:
 
 
 def _attended(attention: Any, x: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
-    scores = _by_head(attention.q_proj, x, attention.num_heads) * attention.scaling @ key.transpose(2, 3)
-    weights = (scores if mask is None else scores + mask).softmax(-1)
-    mixed: Tensor = attention.out_proj((weights @ value).transpose(1, 2).reshape(1, -1, attention.embed_dim))
+    query = _by_head(attention.q_proj, x, attention.num_heads)
+    by_head = functional.scaled_dot_product_attention(query, key, value, mask, scale=attention.scaling)
+    mixed: Tensor = attention.out_proj(by_head.transpose(1, 2).reshape(1, -1, attention.embed_dim))
     return mixed
 
 

@@ -104,9 +104,8 @@ def transcribe(runner: Runner, samples: Array, *, language: str | None = None, t
     )
 
 
-def first_tokens(runner: Runner, config: Generation, samples: Array, with_times: bool) -> list[int]:
-    """What the model says to the first window, before anything is made of it."""
-    encoded = runner.graphs["encoder"].run(features(runner, samples))
+def first_tokens(runner: Runner, config: Generation, encoded: Feeds, with_times: bool) -> list[int]:
+    """What the model says to one window, before anything is made of it."""
     return _decode(runner, config, encoded, config.language, config.default_task, with_times).decoded.tokens
 
 

@@ -6,7 +6,7 @@ import tokenizers
 from safetensors.torch import load_model
 from torch import nn
 
-from flows.prepare.recorder import recorded_recipes
+from flows.prepare.recorder import in_turn, recorded_recipes, torch_runner
 from flows.recipe import Provenance, Recipe, TaskSetup
 from registry.bundle.manifest import Text
 from registry.inputs.text.sentences import read_sentences
@@ -69,4 +69,6 @@ def recipe(wanted):
         built_in.append(" ".join((WORDS * 2)[start : start + length]))
     own = read_sentences(wanted.calibration.path).texts if wanted.calibration else ()
     text = Text(max_length=_MAX_LENGTH)
-    return recorded_recipes(graphs, TaskSetup("reply", text), built_in, own, Tokenizer(backend, text))
+    setup, stand_ins = TaskSetup("reply", text), in_turn(built_in).evaluation if own else ()
+    runner = torch_runner(graphs, setup, Tokenizer(backend, text))
+    return recorded_recipes(graphs, setup, runner, in_turn(own or built_in), stand_ins)

@@ -70,6 +70,7 @@ def test_generate_refuses_other_families_and_names_the_engines_for_causal_ones(t
     for architecture, model_type in (("GPT2LMHeadModel", "gpt2"), ("LlamaForCausalLM", "llama")):
         for task in (None, "generate"):
             assert "vLLM, llama.cpp" in refusal(write_config(tmp_path, architecture, model_type), task)
+    assert "no tokenizer.json" in refusal(write_config(tmp_path, "MarianMTModel", "marian"))
     assert "families t5" in refusal(write_config(tmp_path, "LEDForConditionalGeneration", "led"), "generate")
     assert "as the task generate" in refusal(
         write_config(tmp_path, "T5ForConditionalGeneration", "t5"), "embed", keep_head=True

@@ -27,7 +27,7 @@ from registry.inputs.speech import built_in_files
 from registry.tasks.transcribe.audio import Recording, read_audio
 from registry.tasks.transcribe.words import word_error_rate
 from tests.support.serving import serving, wait_until
-from tests.support.speech import RATE, encoded, tone, write_ctc
+from tests.support.speech import RATE, encoded, write_ctc
 
 pytestmark = pytest.mark.slow
 
@@ -112,7 +112,7 @@ def test_the_gates_heard_the_users_audio_and_none_of_it_is_stored(home, model):
     [evidence] = model.manifest.variants["onnx"].evidence
     assert (evidence.agreement.words_changed, list(evidence.metrics)) == (0, ["word_accuracy"])
     [root] = [path.parent for path in (home / "mlruns").rglob("golden")]
-    built_in = read_speech(Wanted(home, Source(kind="module", name="ears")), RATE).built_in
+    built_in = read_speech(Wanted(home, Source(kind="module", name="ears")), RATE, 4).clips.evaluation
     for case in read_cases(root, model.manifest.cases):
         assert any(np.array_equal(case.item, clip) for clip in built_in)
     for path in [home / "mlflow.db", *(home / "mlruns").rglob("*.json")]:
@@ -126,16 +126,18 @@ def test_mlflow_and_compare_take_it(home, model):
     assert "word_accuracy" in command("compare", "models:/ears/1", "models:/ears/1", "--eval", home / "eval.csv")
 
 
-@pytest.mark.parametrize("seconds", [(1,), (700,), (12,) * 60])
+@pytest.mark.parametrize("seconds", [(1,), (700,), (10.5,) * 40])
 def test_each_set_has_short_and_long_clips_however_the_audio_comes(seconds, tmp_path):
+    random = np.random.default_rng(0)
     for index, length in enumerate(seconds):
-        (tmp_path / f"{index}.wav").write_bytes(encoded(tone(length, 1_000, 100 + index), 1_000))
-    speech = read_speech(Wanted(tmp_path, Source(kind="module", name="ears"), DataFile(tmp_path)), 1_000)
+        (tmp_path / f"{index}.wav").write_bytes(encoded(random.normal(0, 0.1, int(length * 1_000)), 1_000))
+    speech = read_speech(Wanted(tmp_path, Source(kind="module", name="ears"), DataFile(tmp_path)), 1_000, 12)
     assert bool(speech.notes) == (sum(seconds) < 60)
-    for clips in (speech.own, speech.built_in):
-        for turn in range(3):
-            *short, long, longest = [len(clip) / 1_000 for clip in clips[turn::3]]
-            assert max(short) <= 20 < long < 30 < longest < 40
+    lengths = [sorted(len(clip) / 1_000 for clip in clips) for clips in (*speech.clips, speech.stand_ins)]
+    assert all(one[0] <= 20 < one[-1] < 40 for one in lengths)
+    *short, long, longest = lengths[2]
+    assert len(short) == 12 and max(short) <= 20 < long < 30 < longest
+    assert len({clip.tobytes() for clips in speech.clips for clip in clips}) == sum(map(len, speech.clips))
 
 
 def test_the_openai_client_gets_each_format(transcribe, model):
