@@ -24,7 +24,7 @@ test: $(INSTALLED)
 	"$(BIN)/python" -m pytest -n 2 --dist loadfile -m "not slow"
 
 test-slow: $(INSTALLED)
-	"$(BIN)/python" -m pytest -n 2 --dist loadfile -m slow
+	"$(BIN)/python" -m pytest -n 2 --dist loadfile --no-loadscope-reorder -m slow
 
 lint: $(INSTALLED)
 	"$(BIN)/ruff" check .
