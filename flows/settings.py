@@ -46,7 +46,10 @@ class Settings:
 def settings_from(options: Mapping[str, Any]) -> Settings:
     """From the flat keywords of `flows.export`, in which `int8_budget` stands for `quantize.budget`."""
     groups = {"": Settings, "int8_": QuantizeOptions, "engine_": EngineOptions}
-    known = {prefix + item.name: (prefix, item.name) for prefix, group in groups.items() for item in fields(group)}
+    known = {}
+    for prefix, group in groups.items():
+        for item in fields(group):
+            known[prefix + item.name] = prefix, item.name
     del known["quantize"], known["engine"]
     given: dict[str, dict[str, Any]] = {prefix: {} for prefix in groups}
     for keyword, value in options.items():
@@ -66,8 +69,9 @@ def check_tolerances(tolerances: Mapping[str, Tolerance], task: str | None = Non
     """Refuse a limit on a figure that the task lacks, or that all tasks do, since nothing would be held to it."""
     from registry.tasks.table import TASKS  # It imports NumPy, which `ortship --help` does without.
 
-    tasks = [TASKS[task]] if task else TASKS.values()
-    limits = dict.fromkeys([*PARITY_FIGURES, "metric_drop", *(name for entry in tasks for name in entry.figures)])
+    limits = dict.fromkeys([*PARITY_FIGURES, "metric_drop"])
+    for name in [task] if task else TASKS:
+        limits |= dict.fromkeys(TASKS[name].figures)
     if not isinstance(tolerances, Mapping):
         raise InputError('tolerances takes a dict by variant or precision, as in {"int8": flows.Tolerance(...)}.')
     known = dict.fromkeys([*(spec.precision for spec in VARIANTS.values()), *VARIANTS])

@@ -10,8 +10,10 @@ _YES, _NO = {"true", "yes", "1"}, {"false", "no", "0", ""}
 def from_parameters(group: click.Group, words: Sequence[str]) -> list[str]:
     """Drop empty options, read `--flag true` as `--flag`, and accept `--max_length` for `--max-length`."""
     command = group.commands.get(words[0]) if words else None
-    parameters = command.params if command else []
-    options = {name: option for option in parameters if isinstance(option, click.Option) for name in option.opts}
+    options = {}
+    for option in command.params if command else ():
+        if isinstance(option, click.Option):
+            options.update(dict.fromkeys(option.opts, option))
     pending, result = list(words), list[str]()
     while pending:
         word = pending.pop(0)

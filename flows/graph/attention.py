@@ -136,9 +136,13 @@ def _rewrite(editor: Editor, core: _Core, tensors: Feeds, masks: dict[object, ir
 def _farthest(chain: Sequence[str], tensors: Feeds, wanted: Array) -> tuple[str, float] | None:
     """The last tensor of a chain that `wanted` is a multiple of, and the multiple."""
     for name in reversed(chain):
+        if tensors[name].shape != wanted.shape:
+            continue
+        if np.array_equal(tensors[name], wanted) and wanted.any():
+            return name, 1.0
         tensor = tensors[name].astype(np.float64)
         energy = np.vdot(tensor, tensor)
-        if tensor.shape == wanted.shape and energy > 0:
+        if energy > 0:
             factor = float(np.vdot(tensor, wanted) / energy)
             if np.allclose(tensor * factor, wanted, rtol=1e-5, atol=0):
                 return name, factor

@@ -1,7 +1,8 @@
 """Fold a multiplication by one row into the weights before it, which saves a pass over the tensor.
 
 SmoothQuant's factors and a block's gate are such rows. They move into a layer norm's weights or an integer product's
-scales, through any attention, ReLU, bias or other factor that stands between.
+scales, through any attention, ReLU, bias or other factor that stands between. A factor stays where it follows a GELU,
+or a norm whose output a residual sum reads too.
 """
 
 import numpy as np

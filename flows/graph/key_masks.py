@@ -70,7 +70,9 @@ def _masks_keys(
     if not _takes_few_values(addend) or any(axis.max > _LONGEST_PROBE for axis in signature.axes.values()):
         return False
     feeding = reachable(filter(None, [addend.producer()]), lambda node: node.predecessors())
-    read = {name_of(value) for node in feeding for value in operands(node) if value.is_graph_input()}
+    read = set()
+    for node in feeding:
+        read |= {name_of(value) for value in operands(node) if value.is_graph_input()}
     name, greatest = name_of(addend), [{axis: limits.max} for axis, limits in signature.axes.items()]
     with probing(model, [name], threads) as run:
 

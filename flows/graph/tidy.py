@@ -1,5 +1,7 @@
 """Make an exported graph fit to ship: folded, with the signature's interface, and nothing of this machine in it."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -66,8 +68,11 @@ def _set_inputs(graph: ir.Graph, signature: Signature) -> None:
     for node in graph.all_nodes():
         for value in node.outputs:
             if value.shape is not None:
-                dims = [renamed.get(dim.value, dim) if isinstance(dim, ir.SymbolicDim) else dim for dim in value.shape]
-                value.shape = ir.Shape(dims)
+                value.shape = ir.Shape(_renamed(dim, renamed) for dim in value.shape)
+
+
+def _renamed(dim: int | ir.SymbolicDim, names: Mapping[str | None, int | str]) -> int | str | ir.SymbolicDim:
+    return names.get(dim.value, dim) if isinstance(dim, ir.SymbolicDim) else dim
 
 
 def _unused_input(spec: TensorSpec) -> ir.Value:
@@ -79,6 +84,9 @@ def _clear_metadata(model: ir.Model) -> None:
     common.ClearMetadataAndDocStringPass()(model)
     model.doc_string = None
     for graph in model.graphs():
-        for value in (*graph.inputs, *graph.initializers.values(), *(out for node in graph for out in node.outputs)):
+        values = [*graph.inputs, *graph.initializers.values()]
+        for node in graph:
+            values += node.outputs
+        for value in values:
             value.metadata_props.clear()
             value.doc_string = None

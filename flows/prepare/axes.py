@@ -69,25 +69,27 @@ def names_of(axes: Axes) -> list[str]:
 
 
 def sizes_of(axes: Axes, feeds: Feeds) -> dict[str, int]:
-    return {axis: feeds[name].shape[dim] for name in feeds for dim, axis in sorted(axes.get(name, {}).items())}
+    sizes = {}
+    for name, array in feeds.items():
+        for dim, axis in sorted(axes.get(name, {}).items()):
+            sizes[axis] = array.shape[dim]
+    return sizes
 
 
 def axes_of(signature: Signature) -> Axes:
-    return {
-        spec.name: {dim: size for dim, size in enumerate(spec.shape) if isinstance(size, str)}
-        for spec in signature.inputs
-    }
+    return {spec.name: named_dims(spec) for spec in signature.inputs}
+
+
+def named_dims(spec: TensorSpec) -> dict[int, str]:
+    return {dim: size for dim, size in enumerate(spec.shape) if isinstance(size, str)}
 
 
 def input_specs(axes: Axes, sample: Feeds) -> tuple[TensorSpec, ...]:
-    return tuple(
-        TensorSpec(
-            name=name,
-            dtype=array.dtype.name,
-            shape=tuple(axes.get(name, {}).get(dim, size) for dim, size in enumerate(array.shape)),
-        )
-        for name, array in sample.items()
-    )
+    specs = []
+    for name, array in sample.items():
+        shape = tuple(axes.get(name, {}).get(dim, size) for dim, size in enumerate(array.shape))
+        specs.append(TensorSpec(name=name, dtype=array.dtype.name, shape=shape))
+    return tuple(specs)
 
 
 def output_specs(seen: Sequence[tuple[AxisSizes, Feeds]]) -> tuple[TensorSpec, ...]:
@@ -105,12 +107,16 @@ def output_specs(seen: Sequence[tuple[AxisSizes, Feeds]]) -> tuple[TensorSpec, .
         found = [outputs[name].shape[dim] for _, outputs in seen]
         if len(set(found)) == 1:
             return found[0]
-        return next((axis for axis in first_sizes if [sizes[axis] for sizes, _ in seen] == found), f"{name}_{dim}")
+        for axis in first_sizes:
+            if [sizes[axis] for sizes, _ in seen] == found:
+                return axis
+        return f"{name}_{dim}"
 
-    return tuple(
-        TensorSpec(name=name, dtype=array.dtype.name, shape=tuple(dimension(name, dim) for dim in range(array.ndim)))
-        for name, array in first.items()
-    )
+    specs = []
+    for name, array in first.items():
+        shape = tuple(dimension(name, dim) for dim in range(array.ndim))
+        specs.append(TensorSpec(name=name, dtype=array.dtype.name, shape=shape))
+    return tuple(specs)
 
 
 def label(sizes: AxisSizes) -> str:

@@ -15,9 +15,9 @@ class Nest:
 
     def filled(self, values: dict[str, Any]) -> Any:
         """A new container of this kind, whose contents are taken out of `values`."""
-        parts = {
-            key: values.pop(part) if isinstance(part, str) else part.filled(values) for key, part in self.parts.items()
-        }
+        parts = {}
+        for key, part in self.parts.items():
+            parts[key] = values.pop(part) if isinstance(part, str) else part.filled(values)
         if issubclass(self.kind, Mapping):
             return parts if hasattr(self.kind, "default_factory") else self.kind(parts)  # type: ignore[call-arg]
         if issubclass(self.kind, list | tuple) and not hasattr(self.kind, "_fields"):

@@ -21,7 +21,7 @@ from registry.devices.session import Session, open_session
 from registry.errors import InputError, RegistryError
 from registry.faults import raise_if_host_fault
 from registry.inputs.files import read_npz
-from registry.tensors import Feeds, Outputs, Run
+from registry.tensors import Array, Feeds, Outputs, Run
 
 _ROWS_A_SAMPLE = 8
 _QUANTIZING = {"QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul"}
@@ -152,9 +152,13 @@ def _read_npz(path: Path, interface: Interface) -> list[Feeds]:
     count = max(counts)
     if len(counts) > 1 or count == 0:
         return [arrays]
+
+    def sample(part: int | slice) -> dict[str, Array]:
+        return {name: array[part] for name, array in arrays.items()}
+
     if all(arrays[name].ndim == len(shape) + 1 for name, shape in shapes.items()):
-        return [{name: array[index] for name, array in arrays.items()} for index in range(count)]
+        return [sample(index) for index in range(count)]
     leading = next(iter(shapes.values()))[:1]
     rows = leading[0] if leading and isinstance(leading[0], int) else min(count, _ROWS_A_SAMPLE)
     starts = range(0, max(count - rows, 0) + 1, rows)
-    return [{name: array[start : start + rows] for name, array in arrays.items()} for start in starts]
+    return [sample(slice(start, start + rows)) for start in starts]

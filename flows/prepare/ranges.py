@@ -94,10 +94,11 @@ def between(span: Axis, seen: Sequence[int]) -> list[list[int]]:
     known, stride = sorted({span.min, span.max, *seen}), math.gcd(*seen)
     gaps = sorted(pairwise(known), key=lambda gap: gap[0] / gap[1])
     middles = [(low, round(math.sqrt(low * high)), high) for low, high in gaps if high - low > 1]
-    return [
-        [size for size in dict.fromkeys((middle | 1, middle, middle // stride * stride)) if low < size < high]
-        for low, middle, high in middles[:2]
-    ]
+    by_gap = []
+    for low, middle, high in middles[:2]:
+        sizes = dict.fromkeys((middle | 1, middle, middle // stride * stride))
+        by_gap.append([size for size in sizes if low < size < high])
+    return by_gap
 
 
 def sizes_to_check(ranges: Mapping[str, Axis], base: AxisSizes, open_ended: Sequence[str]) -> list[AxisSizes]:
@@ -139,6 +140,7 @@ def measured_ranges(space: SizeSpace, evaluated: Sequence[AxisSizes]) -> dict[st
     """The ranges, cut to the sizes that the evaluation reaches."""
     ranges = {}
     for axis, span in space.ranges.items():
-        low, high = (end(sizes[axis] for sizes in evaluated) for end in (min, max))
+        reached = [sizes[axis] for sizes in evaluated]
+        low, high = min(reached), max(reached)
         ranges[axis] = Axis(min=low, opt=min(max(span.opt, low), high), max=high)
     return ranges

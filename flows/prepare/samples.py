@@ -122,10 +122,14 @@ def _is_leaf(value: Any) -> bool:
 
 def _is_tensor(value: Any) -> bool:
     if isinstance(value, list):  # of numbers, as a tokenizer returns them
-        return bool(value) and all(
-            _is_tensor(item) if isinstance(item, list) else isinstance(item, int | float) for item in value
-        )
+        return _holds_numbers(value)
     return isinstance(value, torch.Tensor | np.ndarray | np.generic)
+
+
+def _holds_numbers(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and all(map(_holds_numbers, value))
+    return isinstance(value, int | float)
 
 
 def _is_plain(value: Any) -> bool:

@@ -4,6 +4,7 @@ They follow a few rounded figures of the whole input, and none of one feature: w
 """
 
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -110,8 +111,9 @@ def _range(values: Array, whole: bool) -> tuple[float, float]:
 
 def _special_tokens(samples: Sequence[Array]) -> list[float]:
     """The ids that start or end some row and are in every row."""
-    ends = {value for rows in samples for value in rows[:, [0, -1]].ravel()}
-    return sorted(ends.intersection(*(row for rows in samples for row in rows)))
+    rows = list(chain.from_iterable(samples))
+    ends = {row[0] for row in rows} | {row[-1] for row in rows}
+    return sorted(ends.intersection(*rows))
 
 
 def _padding(real: Array, pad: float) -> Array:

@@ -131,10 +131,10 @@ class _Operations(TorchFunctionMode):
         self.lines: list[str] = []
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        arguments = [
-            self.numbers[value] if isinstance(value, torch.Tensor) and value in self.numbers else fingerprint(value)
-            for _, value in leaves((args, kwargs))
-        ]
+        arguments = []
+        for _, value in leaves((args, kwargs)):
+            is_known = isinstance(value, torch.Tensor) and value in self.numbers
+            arguments.append(self.numbers[value] if is_known else fingerprint(value))
         self.lines.append(f"{getattr(func, '__name__', '')} {list(kwargs or ())} {arguments}")
         result = func(*args, **(kwargs or {}))
         for path, value in leaves(result):

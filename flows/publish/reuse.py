@@ -1,5 +1,6 @@
 """Recognise work that is already registered, by a key over everything that decides the result."""
 
+import contextlib
 import functools
 import hashlib
 from collections.abc import Iterator
@@ -62,7 +63,10 @@ def _onnx_files(path: Path) -> list[Path]:
 @functools.cache
 def _environment() -> str:
     """The libraries' versions and ortship's own code, whose version says nothing in a clone."""
-    versions = [next((found.version for found in metadata.distributions(name=name)), "") for name in _LIBRARIES]
+    versions = {}
+    for name in _LIBRARIES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
     home = Path(__file__).parents[2]
-    sources = sorted(file for package in ("flows", "registry") for file in (home / package).rglob("*.py"))
+    sources = sorted([*home.glob("flows/**/*.py"), *home.glob("registry/**/*.py")])
     return fingerprint([versions, [file.read_bytes() for file in sources]])

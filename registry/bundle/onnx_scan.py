@@ -46,7 +46,8 @@ def read_signature(root: Path, model: str) -> Signature:
     with _mapped(root, model) as data:
         graph = _first(data, (0, len(data)), 7)
         weights = {_text(data, _first(data, tensor, 8)) for tensor in _spans(data, graph, 5)}
-        inputs, outputs = ([_spec(data, value) for value in _spans(data, graph, field)] for field in (11, 12))
+        inputs = [_spec(data, value) for value in _spans(data, graph, 11)]
+        outputs = [_spec(data, value) for value in _spans(data, graph, 12)]
     return Signature(inputs=tuple(spec for spec in inputs if spec.name not in weights), outputs=tuple(outputs))
 
 

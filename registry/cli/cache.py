@@ -60,16 +60,11 @@ def _json(entry: CacheEntry) -> dict[str, Any]:
 
 
 def _table(entries: list[CacheEntry]) -> list[Table]:
-    rows = [
-        (
-            entry.label,
-            size(entry.size),
-            "yes" if entry.in_use else "",
-            f"{datetime.fromtimestamp(entry.last_used):%Y-%m-%d %H:%M}",
-            ", ".join(sorted(f"{ref.reference} at {ref.registry}" for ref in entry.fallback_for.values())),
-        )
-        for entry in entries
-    ]
+    rows = []
+    for entry in entries:
+        last_used = f"{datetime.fromtimestamp(entry.last_used):%Y-%m-%d %H:%M}"
+        references = sorted(f"{ref.reference} at {ref.registry}" for ref in entry.fallback_for.values())
+        rows.append((entry.label, size(entry.size), "yes" if entry.in_use else "", last_used, ", ".join(references)))
     return [table(["version", "size", "in use", "last used", "last good version of"], rows)] if rows else []
 
 

@@ -117,8 +117,12 @@ def evidence_lines(manifest: Manifest) -> list[str | Table]:
 
 def filled_table(titles: Mapping[str, str], rows: Sequence[Mapping[str, object]]) -> Table:
     """A table without the columns that no row fills."""
-    shown = [key for key in titles if any(row.get(key) for row in rows)]
-    return table([titles[key] for key in shown], ([row.get(key) or "" for key in shown] for row in rows))
+    columns = {}
+    for key in titles:
+        cells = [row.get(key) or "" for row in rows]
+        if any(cells):
+            columns[key] = cells
+    return table([titles[key] for key in columns], zip(*columns.values(), strict=True))
 
 
 def fidelity_columns(row: summary.Row) -> dict[str, str]:

@@ -79,10 +79,13 @@ def verify(
     outcome = "Nothing was attached" + (": a folder has no version to attach it to." if store is None else ".")
     if store is not None and not no_attach:
         bundle, outcome = verifying.attach(store, bundle, found), f"Attached to {bundle.label}."
+    by_variant = {}
+    for name, measured in found.items():
+        by_variant[name] = [evidence.model_dump(mode="json") for evidence in measured.evidence]
     data = evidence_json(bundle.name, bundle.version, bundle.manifest) | {
         "passed": verifying.passed(found),
         "attached": store is not None and not no_attach,
-        "measured": {name: [e.model_dump(mode="json") for e in measured.evidence] for name, measured in found.items()},
+        "measured": by_variant,
         "skipped": {name: list(measured.skipped) for name, measured in found.items() if measured.skipped},
     }
     return Result(data, [*_lines(bundle.manifest, found), one_line(outcome)], ok=verifying.passed(found))

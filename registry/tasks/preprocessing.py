@@ -19,9 +19,10 @@ TENSORS_FILE = "preprocessing/tensors.safetensors"  # under the keys "INDEX.INPU
 
 
 def preprocessing_files(items: Sequence[Any], feeds: Sequence[Feeds]) -> dict[str, bytes]:
-    tensors = {
-        f"{index}.{name}": np.ascontiguousarray(array) for index, one in enumerate(feeds) for name, array in one.items()
-    }
+    tensors = {}
+    for index, arrays in enumerate(feeds):
+        for name, array in arrays.items():
+            tensors[f"{index}.{name}"] = np.ascontiguousarray(array)
     return {ITEMS_FILE: json.dumps(list(items)).encode(), TENSORS_FILE: save(tensors)}
 
 

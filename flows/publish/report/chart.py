@@ -6,6 +6,7 @@ Inline SVG keeps the report one small file with selectable text, and costs an ex
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 WIDTH, HEIGHT = 520, 300
 LEFT, RIGHT, TOP, BOTTOM = 64, WIDTH - 16, 14, HEIGHT - 46
@@ -47,13 +48,17 @@ def chart(series: Sequence[Series], x_title: str, y_title: str, *, whole_x: bool
     series = [item for item in series if item.points]
     if not series:
         return None
-    xs = [x for item in series for x, _ in item.points]
-    decades = [_decade(y) for item in series for _, y in item.points]
-    x_ticks = _linear_ticks(max(xs), whole_x)
+    every_point = list(chain.from_iterable(item.points for item in series))
+    decades = [_decade(y) for _, y in every_point]
+    x_ticks = _linear_ticks(max(x for x, _ in every_point), whole_x)
     low, high = math.floor(min(decades) - 0.1), math.ceil(max(decades) + 0.1)
     to_x, to_y = _scale(0, x_ticks[-1], LEFT, RIGHT), _scale(low, high, BOTTOM, TOP)
-    points = [[(to_x(x), to_y(_decade(y))) for x, y in item.points] for item in series]
-    taken: list[Box] = [(x - 5, y - 5, x + 5, y + 5) for line in points for x, y in line]
+    points = []
+    taken: list[Box] = []
+    for item in series:
+        line = [(to_x(x), to_y(_decade(y))) for x, y in item.points]
+        points.append(line)
+        taken += [(x - 5, y - 5, x + 5, y + 5) for x, y in line]
     placed = [
         Placed(item, line, _place(item.label, line[-1], taken)) for item, line in zip(series, points, strict=True)
     ]

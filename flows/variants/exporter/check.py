@@ -180,8 +180,10 @@ def _size_probes(job: Job, deriver: Deriver, whole_range: bool) -> Iterator[_Pro
     axes, ranges, source = deriver.axes, job.signature.axes, job.trace
     base = sizes_of(axes, source)
     for index, sizes in enumerate(job.probe_sizes):
-        growth = {name: math.prod(sizes[axis] / base[axis] for axis in dims.values()) for name, dims in axes.items()}
-        if sum(source[name].nbytes * factor for name, factor in growth.items()) > _LARGEST_PROBE_BYTES:
+        probe_bytes = 0.0
+        for name, dims in axes.items():
+            probe_bytes += source[name].nbytes * math.prod(sizes[axis] / base[axis] for axis in dims.values())
+        if probe_bytes > _LARGEST_PROBE_BYTES:
             continue
         feeds = deriver.derive(source, sizes, padded=index % 3 == 0)
         inside = all(ranges[axis].min <= size <= ranges[axis].max for axis, size in sizes.items())
@@ -239,7 +241,8 @@ def _counted(outputs: Outputs, kept: Array | None) -> Outputs:
     for name, array in outputs.items():
         if kept is not None and array.shape[:1] == kept.shape[:1] and kept.shape[1] in array.shape[1:]:
             along = array.shape.index(kept.shape[1], 1)
-            shape = [size if dim in (0, along) else 1 for dim, size in enumerate(array.shape)]
+            shape = [1] * array.ndim
+            shape[0], shape[along] = kept.shape
             counted[name] = np.where(kept.reshape(shape), array, 0)
     return counted
 

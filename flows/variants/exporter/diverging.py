@@ -37,10 +37,14 @@ def first_diverging_layer(flat: Flat, model: Path, traced: Feeds, failing: Feeds
     try:
         known, suspect = _layer_tensors(flat, traced), _layer_tensors(flat, failing)
         graph = onnx_files.load(model)
-        names = [value.name for node in graph.graph for value in node.outputs if value.name]
+        names = []
+        for node in graph.graph:
+            names += [value.name for value in node.outputs if value.name]
         with probing(graph, names, threads=None) as run:
             on_trace, values = run(traced), run(failing)
-        pairs = {key: [name for name in names if _close(seen.array, on_trace[name])] for key, seen in known.items()}
+        pairs = {}
+        for key, seen in known.items():
+            pairs[key] = [name for name in names if _close(seen.array, on_trace[name])]
     except Exception:  # a diagnosis must never replace the failure that it explains
         return None
     for key, seen in suspect.items():

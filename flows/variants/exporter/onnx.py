@@ -28,6 +28,7 @@ from flows.variants.exporter.guards import Findings
 from flows.variants.exporter.tracing import quiet, trace
 from registry.bundle.coverage import Coverage
 from registry.bundle.golden import Sample
+from registry.bundle.signature import shape_label
 from registry.devices.session import open_session
 from registry.errors import ExportError, InputError, RegistryError
 from registry.faults import raise_if_host_fault
@@ -147,7 +148,7 @@ def _checked(build: Build, exporter: str, folder: Path, findings: Findings) -> _
     model, tally, fixed_at = folder / "model.onnx", ProbeTally(), findings.places
     session = open_session(model)
     if onnx_files.has_side_file(model):  # slow to run, and the pipeline measures every sample anyway
-        one_for_each_shape = {tuple(array.shape for array in sample.inputs.values()): sample for sample in samples}
+        one_for_each_shape = {shape_label(job.signature, sample.inputs): sample for sample in samples}
         samples = list(one_for_each_shape.values())
     mismatch = check.on_samples(session.run, job, samples, tolerance)
     may_branch = bool(fixed_at) or exporter == "dynamo"  # dynamo does not say which sizes it fixed

@@ -16,7 +16,7 @@ import torch
 
 from flows.graph import onnx_files
 from flows.job import Job
-from flows.prepare.axes import BATCH, axes_of
+from flows.prepare.axes import BATCH, axes_of, named_dims
 from flows.prepare.flat import Flat
 from flows.prepare.isolation import plain_torch, working_copy
 from flows.variants.exporter.guards import Findings, Guarded, attach_guards
@@ -48,7 +48,7 @@ def trace(job: Job, exporter: str, opset: int, scratch: Path, findings: Findings
 
 def _torchscript(guarded: Guarded, job: Job, shared: Mapping[str, Any], path: Path) -> ir.Model:
     specs = (*job.signature.inputs, *job.signature.outputs)
-    axes = {spec.name: {dim: size for dim, size in enumerate(spec.shape) if isinstance(size, str)} for spec in specs}
+    axes = {spec.name: named_dims(spec) for spec in specs}
     tensors = guarded.flat.tensors(job.trace)
     scripted = any(isinstance(part, torch.jit.ScriptModule) for part in guarded.modules())
     module = torch.jit.trace(guarded, tensors, check_trace=False) if scripted else guarded

@@ -1,3 +1,4 @@
+import onnx_ir as ir
 import pytest
 from torch import nn
 
@@ -46,10 +47,17 @@ def test_what_only_resembles_attention_is_left_alone(tmp_path):
     assert not counts and "Softmax" in operators
 
 
-def test_a_rewrite_that_changes_the_outputs_is_dropped(tmp_path, monkeypatch):
-    monkeypatch.setattr("flows.graph.attention._mask", lambda *_: [])
-    operators, counts = fused(*attention(tmp_path, "added"))
-    assert not counts and "Softmax" in operators
+def test_a_rewrite_that_changes_the_outputs_is_dropped(tmp_path):
+    def with_a_wrong_axis(model):
+        model = model.clone()
+        [softmax] = [node for node in model.graph if node.op_type == "Softmax"]
+        softmax.attributes["axis"] = ir.AttrInt64("axis", 2)
+        return model, {"softmax": 1}
+
+    onnx, job = attention(tmp_path, "added")
+    plain = onnx_files.load(onnx)
+    kept, counts = fusion.checked_rewrite(plain, with_a_wrong_axis, reference_samples(job, 60), threads=1)
+    assert kept is plain and not counts
 
 
 def test_activations_are_recognized_by_their_values(tmp_path):
