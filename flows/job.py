@@ -48,6 +48,7 @@ class Job:
     expand: Callable[[Run, Feeds, bool], tuple[Sequence[Sample], Sequence[Case]]] | None = None
     search_calls: Sequence[Sample] = ()  # the search samples with the checkpoint's outputs, if those are known
     runner_with: Callable[[Run], Runner] | None = None  # the checkpoint, with this graph's `run` replaced
+    is_built_in: bool = False  # the module is a task's own, so the user has no code and no recipe to change
     has_independent_parts: bool = False  # though it has no batch, parts of one input must not affect each other
     search_metric: Scorer | None = None
     search_saw_metric: bool = False  # the search metric is the one that the evidence reports

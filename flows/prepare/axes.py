@@ -144,7 +144,7 @@ def _check_fit(axes: Axes, sample: Feeds, first: Feeds) -> None:
             if axis is None and size != first[name].shape[dim]:
                 raise InputError(
                     f"Dimension {dim} of {name!r} is {first[name].shape[dim]} in one sample and {size} in another, "
-                    "but it is not a dynamic axis. Name it in the recipe's axes, or give it one size."
+                    "but it is not a dynamic axis. Give it one size, or make it dynamic (in Python, axes=)."
                 )
             if axis is not None and size != sizes[axis]:
                 raise InputError(

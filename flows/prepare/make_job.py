@@ -68,6 +68,7 @@ def prepare(recipe: Recipe) -> Job:
             probe_padding=takes_tensors,
             task=TASKS[recipe.task.name],
             task_options=recipe.task.options,
+            is_built_in=recipe.provenance.source is not None and recipe.provenance.source.kind == "pretrained",
             cases=recipe.task.cases,
             search_cases=recipe.task.search_cases,
         )

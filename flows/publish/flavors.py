@@ -30,6 +30,7 @@ def write_flavors(root: Path, manifest: Manifest, run_id: str, model_id: str) ->
     _write_environment(root, [*_REQUIRED, *pyfunc.packages, *(packages_for(manifest.text) if manifest.text else ())])
     inputs, outputs = pyfunc.schemas(manifest)
     switches = [mlflow.types.ParamSpec(name, "boolean", False) for name in pyfunc.switches]
+    switches += pyfunc.params(manifest)
     if manifest.signature.seeds:
         switches.append(mlflow.types.ParamSpec("seed", "long", -1))
     params = mlflow.types.ParamSchema(switches).to_json() if switches else None

@@ -16,7 +16,9 @@ RECIPES = {
     "rerank": "flows.tasks.rerank:recipe",
     "classify": "flows.tasks.classify:recipe",
     "tag": "flows.tasks.tag:recipe",
+    "answer": "flows.tasks.answer:recipe",
     "classify-image": "flows.tasks.classify_image:recipe",
+    "embed-image": "flows.tasks.embed_image:recipe",
     "transcribe": "flows.tasks.transcribe:recipe",
     "generate": "flows.tasks.generate:recipe",
 }
@@ -39,7 +41,8 @@ def pretrained(
 ) -> Recipe | Recipes:
     """The recipe of a Hugging Face model, with its preprocessing and labels, for `flows.export`.
 
-    task: embed, rerank, classify, tag, classify-image, transcribe or generate. By default, the config's.
+    task: embed, rerank, classify, tag, answer, classify-image, embed-image, transcribe or generate. By default, the
+        config's.
     calibration: a file of texts or pairs like yours, a folder of pictures, or a folder or a list of audio files.
     evaluation: examples with their right answers; a drop in the task's metric on them fails a variant.
     max_length: the tokens to keep. revision: the branch, tag or commit of a hub model.
@@ -55,22 +58,27 @@ def pretrained(
     _check_prompts({} if prompts is None else prompts)
     folder, source = locate(id_or_dir, revision)
 
-    from flows.tasks.pretrained.identify import choose_task  # it imports torch
+    # These import torch.
+    from flows.tasks.pretrained.identify import check_preprocessing, choose_task
+    from flows.tasks.pretrained.starter import with_starter_recipe
 
     drop_head = task == "embed" and not keep_head
-    task = choose_task(folder, source.name, task, drop_head)
-    if prompts and task != "embed":
-        raise InputError(f"Prompts are for the task embed, and this model's task is {task}. Leave them out.")
-    wanted = Wanted(
-        folder,
-        with_weights(folder, source),
-        calibration=DataFile(calibration, encoding, column) if calibration else None,
-        evaluation=DataFile(evaluation, eval_encoding, eval_columns) if evaluation else None,
-        max_length=max_length,
-        prompts=prompts or {},
-        drop_head=drop_head,
-    )
-    recipe: Recipe | Recipes = pkgutil.resolve_name(RECIPES[task])(wanted)
+    with with_starter_recipe(folder, source):
+        task = choose_task(folder, source.name, task, drop_head)
+        if prompts and task != "embed":
+            raise InputError(f"Prompts are for the task embed, and this model's task is {task}. Leave them out.")
+        if source.revision:  # Its weights are still to be downloaded.
+            check_preprocessing(folder, task)
+        wanted = Wanted(
+            folder,
+            with_weights(folder, source),
+            calibration=DataFile(calibration, encoding, column) if calibration else None,
+            evaluation=DataFile(evaluation, eval_encoding, eval_columns) if evaluation else None,
+            max_length=max_length,
+            prompts=prompts or {},
+            drop_head=drop_head,
+        )
+        recipe: Recipe | Recipes = pkgutil.resolve_name(RECIPES[task])(wanted)
     return recipe
 
 

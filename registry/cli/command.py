@@ -76,6 +76,8 @@ def reports(work: Callable[..., Result]) -> Callable[..., None]:
                 raise
             failure = _as_ours(error)
             click.echo(f"Error: {printable(failure)}", err=True)
+            for note in getattr(failure, "__notes__", ()):
+                click.echo(f"\n{printable(note)}", err=True)
             result = Result({"error": str(failure)}, [], ok=False, kind=failure.kind)
         except (Exception, KeyboardInterrupt) as error:
             if as_json and not isinstance(error, click.UsageError):

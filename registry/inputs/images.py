@@ -45,15 +45,22 @@ def find_images(path: str | Path) -> list[Path]:
     return images
 
 
-def read_class_folders(path: str | Path, labels: Sequence[str]) -> ClassFolders:
-    """A subfolder is named for a label, for one of the names that a label lists with commas, or for its index."""
+def read_class_folders(path: str | Path, labels: Sequence[str] = ()) -> ClassFolders:
+    """A subfolder is named for a label, for one of the names that a label lists with commas, or for its index.
+
+    With no labels, each subfolder is a class of its own.
+    """
     folder, images = Path(path).expanduser(), find_images(path)
     places = [image.relative_to(folder).parts for image in images]
     loose = [parts[0] for parts in places if len(parts) == 1]
     if loose:
         raise InputError(f"{folder / loose[0]} has no class. Put each picture in a subfolder named for its label.")
-    classes = {name: _class_of(name, labels, folder) for name in dict.fromkeys(parts[0] for parts in places)}
-    _check_numbering(classes, labels, folder)
+    names = list(dict.fromkeys(parts[0] for parts in places))
+    if labels:
+        classes = {name: _class_of(name, labels, folder) for name in names}
+        _check_numbering(classes, labels, folder)
+    else:
+        labels, classes = names, {name: index for index, name in enumerate(names)}
     examples, count = sample(
         ((image, (classes[parts[0]],)) for image, parts in zip(images, places, strict=True)), MAX_SCORED
     )

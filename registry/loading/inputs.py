@@ -123,7 +123,7 @@ class InputChecker:
         if measured is None or size == 0 or measured.min <= size <= measured.max:
             return f"{found} Send one of those sizes."
         wider = {axis: (min(size, measured.min), max(size, measured.max))}
-        return f"{found} Send one of those sizes, or export again with a wider range: ranges={wider} in a recipe."
+        return f"{found} Send one of those sizes, or export again for wider ones (in Python, ranges={wider})."
 
     def _check_shape(self, spec: TensorSpec, shape: tuple[int, ...], sizes: dict[str, tuple[int, str]]) -> None:
         found = f"Input {spec.name!r} has shape {list(shape)}"

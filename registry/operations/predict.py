@@ -36,7 +36,8 @@ def _options(task: Task, given: Mapping[str, str]) -> Fields:
         if name not in known:
             raise InputError(f"This model has no option {name!r}. It has: {', '.join(known) or 'none'}.")
         try:
-            values[name] = text if known[name].annotation in (str, str | None) else json.loads(text.lower())
+            written = text.lower() if text.isalpha() else text  # as in True
+            values[name] = text if known[name].annotation in (str, str | None) else json.loads(written)
         except ValueError:
             values[name] = text
     try:

@@ -54,7 +54,8 @@ class Portion:
 def costs_of(call: Call) -> list[tuple[float, int]]:
     """The cost and the index of each item, cheapest first."""
     cost, runner = call.task.http.cost, call.loaded.runner
-    return sorted([(cost(runner, item), index) for index, item in enumerate(call.items)])
+    repeats = call.task.http.repeats(call.options)
+    return sorted([(repeats * cost(runner, item), index) for index, item in enumerate(call.items)])
 
 
 def take_items(waiting: list[tuple[float, int]], filled: float = 0.0) -> tuple[list[int], float]:

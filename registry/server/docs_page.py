@@ -38,7 +38,11 @@ def routes_showing(document: Callable[[], dict[str, Any]]) -> list[Route]:
 
 
 def _models(request: Request) -> Response:
-    models = [describe(served) | {"example": _example(served.current)} for served in request.models.values()]
+    models = []
+    for served in request.models.values():
+        loaded = served.current
+        more = loaded.task.http.example_request(loaded.runner)
+        models.append(describe(served) | {"example": _example(loaded), "example_request": more})
     return json_reply(models)
 
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,6 @@ from pydantic import Field
 from registry.bundle.evidence import Tolerance
 from registry.bundle.manifest import Manifest, Text
 from registry.errors import InputError
-from registry.measuring import parity
 from registry.tasks.batching import Indices, in_order, pad, run_batches
 from registry.tasks.http import Fields, HttpForm
 from registry.tasks.limits import TENSOR_LIMITS, changed
@@ -25,15 +23,12 @@ from registry.tasks.scores import rank_correlation
 from registry.tasks.task import Pyfunc, Task, Workload
 from registry.tasks.tensors import mlflow_spec
 from registry.tasks.texts import EXAMPLE_TEXTS, cost_of_text, in_chunks, read_scored_pairs, read_texts, strings
+from registry.tasks.vectors import Vectors, compare_vectors, unit_length
 from registry.tensors import Array, Feeds
 
 PROMPT_MARK = 2  # in `attention_mask`: attend to this token, but leave it out of the pooling
 # In points. fp32 needs no such limit: its parity leaves only ties to reorder.
 _LIMITS = changed(TENSOR_LIMITS, half=Tolerance(metric_drop=0.5), reduced=Tolerance(metric_drop=0.5))
-# Quantized forms of one encoder stay near 0.99; encoders with different weights or pooling fall well below.
-INDEX_COSINE_MEAN = 0.98
-INDEX_COSINE_WORST = 0.9
-INDEX_LENGTH_CHANGE = 0.05
 _MAX_TEXTS = 64
 
 
@@ -103,9 +98,7 @@ def answer(
 
 
 def compare(expected: Sequence[Embedding], got: Sequence[Embedding]) -> dict[str, float]:
-    """A vector is the graph's output as it is, so these are the figures of parity."""
-    want, have = ({"vector": np.stack([found.vector for found in side])} for side in (expected, got))
-    return parity.compare([want], [have]).model_dump()
+    return compare_vectors([found.vector for found in expected], [found.vector for found in got])
 
 
 def shortened(vectors: Sequence[Array], dimensions: int | None) -> Sequence[Array]:
@@ -147,8 +140,7 @@ def spearman(runner: Runner, pairs: Sequence[tuple[str, str, float]]) -> dict[st
     """How well the cosines of the pairs rank their scores, in points: 100 is a perfect ranking."""
     firsts, seconds, scores = zip(*pairs, strict=True)
     texts = list(dict.fromkeys(text for pair in pairs for text in pair[:2]))
-    vectors = predict(runner, texts).astype(np.float64)
-    unit = dict(zip(texts, vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30), strict=True))
+    unit = dict(zip(texts, unit_length(predict(runner, texts)), strict=True))
     cosines = np.array([unit[first] @ unit[second] for first, second in zip(firsts, seconds, strict=True)])
     cosines = cosines.round(9)  # pairs of equal texts tie exactly
     if not np.isfinite(cosines).all():
@@ -170,35 +162,7 @@ def workload(manifests: Sequence[Manifest]) -> Workload | None:
 
 
 def record_vectors(runner: Runner, manifests: Sequence[Manifest]) -> Vectors:
-    texts = _golden_texts(manifests)
-    return Vectors(texts, answer(runner, texts) if texts else [])
-
-
-@dataclass(frozen=True)
-class Vectors:
-    """An encoder's vectors for golden texts. They stand for an index that was built with that encoder."""
-
-    texts: list[str]
-    answers: Sequence[Embedding]
-
-    def conflicts(self, runner: Runner) -> list[str]:
-        if not self.texts:
-            return ["there are no golden texts to compare the vectors on"]
-        answers = answer(runner, self.texts)
-        before, after = (np.stack([found.vector for found in side]) for side in (self.answers, answers))
-        if before.shape != after.shape:
-            return [f"its vectors have {after.shape[-1]} dimensions, not {before.shape[-1]}"]
-        figures = compare(self.answers, answers)
-        mean, worst = figures["cosine_mean"], figures["cosine_worst"]
-        if not (mean >= INDEX_COSINE_MEAN and worst >= INDEX_COSINE_WORST):
-            return [
-                f"its vectors differ on {len(self.texts)} golden texts: cosine {mean:.3f} on average and "
-                f"{worst:.3f} at worst, where one index needs {INDEX_COSINE_MEAN} and {INDEX_COSINE_WORST}"
-            ]
-        ratio = float(np.median(np.linalg.norm(after, axis=1) / np.maximum(np.linalg.norm(before, axis=1), 1e-30)))
-        if not abs(ratio - 1) <= INDEX_LENGTH_CHANGE:
-            return [f"its vectors are {ratio:.2f} times as long, which changes dot products and distances"]
-        return []
+    return Vectors.of(runner, predict, _golden_texts(manifests), "golden texts")
 
 
 def _golden_texts(manifests: Sequence[Manifest]) -> list[str]:

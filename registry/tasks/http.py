@@ -55,6 +55,7 @@ class HttpForm:
     options: what a request may set. `answer` takes them as keywords, but for those that are marked `exclude`.
     mlflow_row: one written answer as the task's pyfunc gives it.
     cost: the share of a batch that an item fills.
+    repeats: how many times a request's options make the model read each item.
     spreads: batches are small, so that each thread can take its own.
     is_long: whether an item takes so long that it must queue apart. It is asked off the event loop.
     was_cut: whether an item was cut at the length limit, where the task does that unasked.
@@ -62,6 +63,7 @@ class HttpForm:
     protocols: the APIs made for this task, beside those that every model answers.
     output: the name of the answers' tensor, where Open Inference is given text.
     example: the inputs of a request for `/docs`. By default, those of the pyfunc's example.
+    example_request: fields of that request, such as `parameters`, which go over those inputs.
     """
 
     inputs: str
@@ -70,6 +72,7 @@ class HttpForm:
     options: type[Fields] = Fields
     mlflow_row: Callable[[Any], Any] | None = None
     cost: Callable[[Runner, Any], float] = lambda runner, item: 1.0
+    repeats: Callable[[Any], int] = lambda options: 1
     spreads: bool = False
     is_long: Callable[[Any], bool] | None = None
     was_cut: Callable[[Any], bool] = lambda answer: False
@@ -77,6 +80,7 @@ class HttpForm:
     protocols: tuple[str, ...] = ()
     output: str = "predictions"
     example: Callable[[Runner], Any] | None = None
+    example_request: Callable[[Runner], dict[str, Any]] = lambda runner: {}
 
 
 def as_list(inputs: Any) -> list[Any]:

@@ -2,7 +2,7 @@
 
 from registry.bundle.manifest import Manifest
 from registry.errors import BundleError
-from registry.tasks import classify, classify_image, embed, generate, rerank, tag, tensors
+from registry.tasks import answer, classify, classify_image, embed, embed_image, generate, rerank, tag, tensors
 from registry.tasks.flow import task as flow
 from registry.tasks.task import Pyfunc, Task
 from registry.tasks.transcribe import task as transcribe
@@ -13,7 +13,9 @@ TASKS: dict[str, Task] = {
     "rerank": rerank.TASK,
     "classify": classify.TASK,
     "tag": tag.TASK,
+    "answer": answer.TASK,
     "classify-image": classify_image.TASK,
+    "embed-image": embed_image.TASK,
     "transcribe": transcribe.TASK,
     "generate": generate.TASK,
     "flow": flow.TASK,

@@ -30,6 +30,7 @@ class Pyfunc:
     predict: Callable[..., Any]  # takes a runner, data that MLflow has held to the schema, and the switches
     packages: tuple[str, ...] = ()  # what it needs beyond ONNX Runtime and the bundle's tokenizer
     switches: tuple[str, ...] = ()  # MLflow's params, each of them false by default
+    params: Callable[[Manifest], list[Any]] = lambda manifest: []  # MLflow's ParamSpec of any others
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ _SENTENCE_FILES = ("modules.json", "sentence_bert_config.json")
 
 
 def write_text_head(folder, labels, *, architecture="bert", kind="Sequence", seed=0, **settings):
-    """`labels` are names, or a number of unnamed outputs. `kind` is "Sequence" or "Token"."""
+    """`labels` are names, or a number of unnamed outputs. `kind` is "Sequence", "Token" or "QuestionAnswering"."""
     if architecture == "bert":
         write_encoder(folder, cased=True)
     else:
@@ -29,7 +29,8 @@ def write_text_head(folder, labels, *, architecture="bert", kind="Sequence", see
     names = [f"LABEL_{index}" for index in range(labels)] if isinstance(labels, int) else labels
     config = transformers.AutoConfig.from_pretrained(folder)
     config.update({"initializer_range": 0.2, **_named(names), **settings})  # so that answers differ between texts
-    return _save(getattr(transformers, f"AutoModelFor{kind}Classification"), config, folder, seed)
+    loader = f"AutoModelFor{kind}" if kind == "QuestionAnswering" else f"AutoModelFor{kind}Classification"
+    return _save(getattr(transformers, loader), config, folder, seed)
 
 
 def write_image_head(folder, architecture="resnet", labels=("cat", "dog, puppy", "owl"), **preprocessing):

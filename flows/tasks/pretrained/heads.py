@@ -10,6 +10,7 @@ from registry.inputs.files import read_json
 _TASKS_BY_CLASS = {
     "ForSequenceClassification": "classify",
     "ForTokenClassification": "tag",
+    "ForQuestionAnswering": "answer",
     "ForImageClassification": "classify-image",
     "ForCTC": "transcribe",
     "WhisperForConditionalGeneration": "transcribe",

@@ -1,19 +1,24 @@
 """Decide a model's task from its small files, and refuse a model that would be taken for something else."""
 
+import dataclasses
+import inspect
 import re
+import typing
 from pathlib import Path
 
 import transformers
 
 from flows.progress import log
 from flows.tasks.pretrained.heads import GENERATORS, task_of_head
+from flows.tasks.pretrained.image_processor import geometry_of
 from flows.tasks.pretrained.layout import architecture_of, read_layout
-from flows.tasks.pretrained.loading import LANGUAGE_MODELS, load_config
+from flows.tasks.pretrained.loading import LANGUAGE_MODELS, load_config, load_image_processor, load_original_tokenizer
 from registry.errors import InputError
+from registry.tasks.table import TASKS
 
 _RECIPE = "a recipe and `ortship export-module`"
 _EMBED = '`ortship export-model --task embed` or flows.pretrained(model, "embed")'
-_NOT_TEXT = ("classify-image", "transcribe")
+_NOT_TEXT = ("classify-image", "embed-image", "transcribe")
 _CAUSAL_CLASSES = ("ForCausalLM", "LMHeadModel")
 _OWN_TOKENIZERS = ("marian", "m2m_100")  # transformers cannot convert their SentencePiece files
 _SETFIT_FILES = ("model_head.pkl", "config_setfit.json")
@@ -21,7 +26,7 @@ _SETFIT_FILES = ("model_head.pkl", "config_setfit.json")
 
 def choose_task(folder: Path, name: str, asked: str | None, drop_head: bool) -> str:
     """The task that was asked for, if the model can do it, or else the one that its files name."""
-    own = task_of_head(folder)
+    own = task_of_head(folder) or _task_of_bare_model(folder)
     task = asked or own or "embed"
     if not drop_head and any((folder / file).exists() for file in _SETFIT_FILES):
         raise InputError(
@@ -55,7 +60,10 @@ def choose_task(folder: Path, name: str, asked: str | None, drop_head: bool) -> 
     has_text_encoder = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
     if task == "embed" and config.is_encoder_decoder and not has_text_encoder:
         raise InputError(f"{what}, an encoder-decoder model that gives no vectors. Export it with {_whole(own)}.")
-    if task != "embed":
+    if task == "embed-image":
+        if not _pools_pictures(config):
+            raise InputError(f"{what}, which gives no one vector for a picture. Export it with {_whole(own)}.")
+    elif task != "embed":
         _refuse_other_head(what, architecture, task, own)
     elif not (has_modules or drop_head):
         _refuse_as_encoder(what, architecture, config.is_encoder_decoder, own, asked=bool(asked))
@@ -67,6 +75,15 @@ def choose_task(folder: Path, name: str, asked: str | None, drop_head: bool) -> 
         else:
             log.info("The model's config names no head, so the task is embed.")
     return task
+
+
+def check_preprocessing(folder: Path, task: str) -> None:
+    """Refuse a tokenizer or an image processor now that the task's recipe would refuse after loading the weights."""
+    takes = TASKS[task].takes
+    if takes == "pictures":
+        geometry_of(load_image_processor(folder))
+    elif takes != "audio":
+        load_original_tokenizer(read_layout(folder).transformer if task == "embed" else folder)
 
 
 def head_would_be_dropped(what: str, task: str | None) -> InputError:
@@ -87,6 +104,28 @@ def _takes_text(config: transformers.PreTrainedConfig) -> bool:
     return getattr(base, "main_input_name", "input_ids") == "input_ids"
 
 
+def _task_of_bare_model(folder: Path) -> str | None:
+    if (folder / "modules.json").exists() or not _is_bare(architecture_of(folder)):
+        return None
+    return "embed-image" if _pools_pictures(load_config(folder)) else None
+
+
+def _pools_pictures(config: transformers.PreTrainedConfig) -> bool:
+    """Whether the model less any head takes a picture alone, and may give a `pooler_output`."""
+    base = transformers.MODEL_MAPPING.get(type(config), None)
+    if getattr(base, "main_input_name", "") != "pixel_values" or hasattr(config, "num_frames"):
+        return False
+    forward = inspect.signature(base.forward)
+    outputs = typing.get_args(forward.return_annotation) or [forward.return_annotation]
+    stated = [output for output in outputs if dataclasses.is_dataclass(output)]
+    pools = not stated or any("pooler_output" in output.__dataclass_fields__ for output in stated)
+    return pools and "input_ids" not in forward.parameters
+
+
+def _is_bare(architecture: str) -> bool:
+    return not architecture or (architecture.endswith("Model") and not re.search("Head|For[A-Z]", architecture))
+
+
 def _refuse_other_head(what: str, architecture: str, task: str, own: str | None) -> None:
     """Heads of different tasks can have weights of the same names and shapes, so loading would not tell."""
     if re.search("For[A-Z]", architecture) and task != own and {task, own} != {"classify", "rerank"}:
@@ -95,7 +134,7 @@ def _refuse_other_head(what: str, architecture: str, task: str, own: str | None)
 
 def _refuse_as_encoder(what: str, architecture: str, is_encoder_decoder: bool, own: str | None, asked: bool) -> None:
     """With no modules.json, a bare encoder passes, and so does a language model if vectors were asked for."""
-    is_bare = not architecture or (architecture.endswith("Model") and not re.search("Head|For[A-Z]", architecture))
+    is_bare = _is_bare(architecture)
     has_decoder = is_encoder_decoder and not architecture.endswith("EncoderModel")
     if architecture.endswith(LANGUAGE_MODELS) or (is_bare and has_decoder):
         if not asked:

@@ -39,7 +39,7 @@ def check_same_answers(items: Sequence[Any], expected: Sequence[Any], actual: Se
     for item, want, got in zip(items, expected, actual, strict=True):
         if len(want) != len(got) or not all(map(_same, sorted(want, key=_identity), sorted(got, key=_identity))):
             raise ExportError(
-                f"For {item!r:.80}, transformers' pipeline answers {want[:3]} and ortship would answer {got[:3]}. "
+                f"For {item!r:.80}, transformers answers {want[:3]} and ortship would answer {got[:3]}. "
                 "Use `ortship export-module`, and prepare the inputs and read the outputs yourself."
             )
 

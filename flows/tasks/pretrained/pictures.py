@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageDraw, ImageFilter
+from PIL import ExifTags, Image
 
 from registry.errors import InputError
 from registry.tasks.images import Geometry, open_image, to_pixels
+from registry.tasks.pictures import generated_picture
 from registry.tensors import Array
 
 ROWS = (64, 96, 128)  # to calibrate, to search and to evaluate
@@ -57,20 +58,6 @@ def views_of(image: Any, count: int) -> Iterator[Any]:
 def generated_sets(geometry: Geometry) -> list[list[Array]]:
     seeds = np.arange(3 * _GENERATED_ROWS).reshape(3, -1)
     return [[to_pixels(generated_picture(int(seed)), geometry) for seed in row] for row in seeds]
-
-
-def generated_picture(seed: int, size: tuple[int, int] = (320, 256)) -> Any:
-    """Overlapping shapes of every size. This "dead leaves" model has the edges and contrasts of a photograph."""
-    chance = np.random.default_rng(seed)
-    palette = chance.integers(0, 256, (6, 1)) + chance.normal(0, 45, (6, 3))
-    image = Image.new("RGB", size, tuple(palette[0].clip(0, 255).astype(int)))
-    canvas = ImageDraw.Draw(image)
-    for radius in sorted(2 / chance.uniform(0.01, 1, 400), reverse=True):
-        centre, half = chance.uniform(0, size), radius * chance.uniform(0.3, 1.5, 2)
-        colour = (chance.choice(palette) + chance.normal(0, 20)).clip(0, 255).astype(int)
-        draw = canvas.ellipse if chance.random() < 0.7 else canvas.rectangle
-        draw([*(centre - half), *(centre + half)], tuple(colour))
-    return image.filter(ImageFilter.GaussianBlur(chance.uniform(0, 1.2)))
 
 
 def awkward_files() -> list[bytes]:

@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -41,6 +41,7 @@ class InputForm:
     max_batch: int
     pairs: bool = False  # the samples are pairs, made of single texts where need be
     pairs_only: bool = False  # it is never sent a single text
+    make_pairs: Callable[[Sequence[str]], list[Item]] | None = None  # in place of `queries_and_documents`
 
 
 Batch = Sequence[EncodedText]
@@ -81,7 +82,7 @@ def make_batches(
         rows += spare[index::3][: max(ENOUGH - len(rows), 0)]
     built_in_used = sum(map(len, sets)) - own_used
     if form.pairs:
-        sets = [_paired(tokenizer, rows, seen) for rows in sets]
+        sets = [_paired(tokenizer, form, rows, seen) for rows in sets]
     if not all(sets):
         raise InputError(
             "Almost every sentence gives the same tokens, so nothing can be measured. "
@@ -113,9 +114,13 @@ def to_feeds(batch: Batch, signature: Signature, tokenizer: Tokenizer) -> Feeds:
     return mark_prompt(feeds, np.array([[row.unpooled] for row in batch])) if tokenizer.excludes_prompt else feeds
 
 
-def _paired(tokenizer: Tokenizer, rows: Sequence[EncodedText], seen: set[tuple[int, ...]]) -> list[EncodedText]:
+def _paired(
+    tokenizer: Tokenizer, form: InputForm, rows: Sequence[EncodedText], seen: set[tuple[int, ...]]
+) -> list[EncodedText]:
     """The set's own pairs, and those made of its single texts."""
-    made = queries_and_documents([row.item for row in rows if isinstance(row.item, str)][:_HELD_OUT])
+    made = (form.make_pairs or queries_and_documents)(
+        [row.item for row in rows if isinstance(row.item, str)][:_HELD_OUT]
+    )
     return [row for row in rows if not isinstance(row.item, str)] + _unseen(_rows(tokenizer, made), seen)
 
 

@@ -1,4 +1,4 @@
-"""What the recipes of rerankers, classifiers and taggers share."""
+"""What the recipes of text models with a trained head share."""
 
 import itertools
 from collections.abc import Sequence
@@ -41,13 +41,19 @@ class LogitsModule(nn.Module):
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None) -> Tensor:
         types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
-        logits: Tensor = self.transformer(input_ids=input_ids, attention_mask=attention_mask, **types).logits
+        logits = self.logits_in(self.transformer(input_ids=input_ids, attention_mask=attention_mask, **types))
         if logits.dim() == 3:  # nobody reads a padded token's logits, so they must not count in parity
             return logits * attention_mask.unsqueeze(2).to(logits.dtype)
         return logits
 
+    def logits_in(self, output: Any) -> Tensor:
+        logits: Tensor = output.logits
+        return logits
 
-def load(wanted: Wanted, loader: str, *, pairs_only: bool = False) -> TextModel:
+
+def load(
+    wanted: Wanted, loader: str, *, pairs_only: bool = False, wrapper: type[LogitsModule] = LogitsModule
+) -> TextModel:
     """`loader` names one of transformers' Auto classes."""
     with step(f"Loading {wanted.source.name}"):
         transformer = load_with_head(wanted.folder, loader)
@@ -60,7 +66,7 @@ def load(wanted: Wanted, loader: str, *, pairs_only: bool = False) -> TextModel:
     original.model_max_length = limit  # The pipelines cut there.
     layout = EncoderLayout(wanted.folder, max_length=limit, pad_id=config.pad_token_id)
     form = InputForm(_MAX_BATCH, pairs=pairs_only, pairs_only=pairs_only)
-    return text_model(wanted, LogitsModule(transformer).eval(), library.OUTPUT, original, layout, form)
+    return text_model(wanted, wrapper(transformer).eval(), library.OUTPUT, original, layout, form)
 
 
 def too_long(model: TextModel) -> str:
@@ -99,7 +105,9 @@ def recipe(
     scored: UserText | None,
 ) -> Recipe:
     """A load replays the preprocessing of the items whose answers were `checked`."""
-    facts = {"task": task, "max_length": model.tokenizer.text.max_length, "activation": options["activation"]}
+    facts = {"task": task, "max_length": model.tokenizer.text.max_length}
+    if "activation" in options:
+        facts["activation"] = options["activation"]
     count = check_same_ids(model.original, model.tokenizer, items_in(own, scored))
     provenance = model.wanted.provenance(
         facts,

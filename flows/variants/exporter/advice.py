@@ -49,6 +49,10 @@ _AT_A_TIE = (
     "threshold. Return the scores and decide outside the model, or give samples with no ties"
 )
 _NO_OPERATOR = "Move that step out of the module, to run before or after the model, or write it with other operators"
+_FOR_BUILT_IN = (
+    "This model cannot be exported by name as it is. Try a later --opset, leave out any --exporter or, for text, give "
+    "a lower --max-length. Otherwise it needs code of your own, with `ortship export-module`"
+)
 _WAYS_OUT = {
     "_pack_padded_sequence": "For a packed sequence, pass the lengths as a tensor and let torchscript export it",
     "double": "ONNX Runtime lacks many operators in float64, so compute in float32",
@@ -69,6 +73,8 @@ def on_mismatch(run: Run, job: Job, mismatch: Mismatch, fixed_at: Sequence[str])
             "A difference this small is most likely rounding: the two runtimes add up in another order. "
             f"If you can accept it, pass --tolerance onnx.{mismatch.limit}={enough} (in Python, tolerances=)"
         )
+    if job.is_built_in:
+        return _FOR_BUILT_IN
     if mismatch.guarded:
         return _ON_VALUES + _on_packing(job, fixed_at)
     if _is_unsteady(job, mismatch):
@@ -112,8 +118,14 @@ def later_opset(problems: Sequence[str]) -> int | None:
 
 def on_no_graph(job: Job) -> str:
     """What to do where no exporter wrote a graph that opens."""
+    if job.is_built_in:
+        return _FOR_BUILT_IN
     calls = _calls(job)
     return ". ".join([_NO_OPERATOR, *(f"{way} ({calls[name]})" for name, way in _WAYS_OUT.items() if name in calls)])
+
+
+def on_other_paths(job: Job) -> str:
+    return "" if job.is_built_in else " To serve it, write that code with tensor operations, such as torch.where."
 
 
 def _is_unsteady(job: Job, mismatch: Mismatch) -> bool:

@@ -106,7 +106,7 @@ def _export(build: Build) -> Built:
     if kept.guarded_at:
         warnings.append(
             f"The graph holds only the path that was traced at {'; '.join(kept.guarded_at[:5])}. An input that takes "
-            "another gets an InputError. To serve it, write that code with tensor operations, such as torch.where."
+            f"another gets an InputError.{advice.on_other_paths(job)}"
         )
     if warnings:
         settings["warnings"] = warnings

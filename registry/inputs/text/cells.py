@@ -106,6 +106,7 @@ class Table:
             numbered = [column for column in self.columns if str(column + 1) == part]
             unwrapped = part.partition(".")[2]  # as in "data.text", where "data" holds the records
             matches = self.named({key(part)}) or numbered or self.named({key(unwrapped)} - {""})
+            matches = matches or self.named({key(part.rpartition(".")[2])} - {""})
             if not matches:
                 raise InputError(f"{option}: {path} has no column {part!r}. It has {self.preview(self.columns)}.")
             if len(matches) > 1:

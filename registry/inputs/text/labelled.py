@@ -12,7 +12,8 @@ from registry.inputs.text.cells import NumberedRow, Table, asked_names, key, num
 from registry.inputs.text.decoding import TextFile, open_text
 from registry.inputs.text.labels import LABEL_NAMES, accepted, are_flags, label_columns, one_hot_columns, truth_of
 from registry.inputs.text.pairs import FIRST_NAMES, MAX_PAIRS, SECOND_NAMES
-from registry.inputs.text.scored import OPTION, open_eval, summary_of
+from registry.inputs.text.questions import CONTEXT_NAMES, QUESTION_NAMES
+from registry.inputs.text.scored import OPTION, Examples, open_eval, summary_of
 from registry.inputs.text.sentences import MAX_SENTENCES, WHOLE_LINES, read_sentences
 from registry.inputs.text.table import read_table
 
@@ -23,7 +24,8 @@ Item = str | tuple[str, str]  # a text, or a pair of them
 _FIRSTS = FIRST_NAMES | {"text", "sentence", "query", "question", "premise"}
 _SECONDS = SECOND_NAMES | {"textpair", "document", "passage", "answer", "hypothesis"}
 _MOST_UNLABELLED = 0.1  # of the rows. Where -1 is commoner, it is a class such as negative.
-_KNOWN = _FIRSTS | _SECONDS | LABEL_NAMES
+_MOST_CLASSES = 256
+_KNOWN = _FIRSTS | _SECONDS | LABEL_NAMES | CONTEXT_NAMES
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,9 @@ def find_pairs(file: TextFile, column: str | None, *, any_two: bool) -> tuple[Ta
     chosen = table.find(column, file.path, "--column") if column else _named_texts(table)
     if not column and not any_two and table.named({"answer"}):  # a classifier may be meant to read either alone
         return None
+    questions, contexts = table.named(QUESTION_NAMES), table.named(CONTEXT_NAMES)
+    if any_two and not column and len(questions) == len(contexts) == 1:  # and not the question with its answer
+        chosen = questions + contexts
     if any_two and not column and len(chosen) != 2:
         chosen += table.named({"positive", "pos"})
         if len(chosen) != 2 or not all(map(table.has_words, chosen)):
@@ -70,6 +75,33 @@ def read_labelled(
     texts, labels = _chosen_columns(file.table, columns, options, file.path)
     found = file.sampled(_examples(file.table, texts, labels, options, file.path), texts + labels, MAX_PAIRS)
     return Labelled([item for item, _ in found.rows], [truth for _, truth in found.rows], found.summary)
+
+
+def read_named_classes(given: DataFile, labels: Sequence[str]) -> Examples[tuple[Item, str]] | None:
+    """Single texts, each with a class that is named in words. Returns None for pairs, indices or the model's labels."""
+    file = open_eval(given, _KNOWN)
+    table = file.table
+    names = file.asked[-1:] or table.named({"labeltext", "labelname"}) or table.named(LABEL_NAMES)
+    if not names and len(table.columns) == 2:
+        names = [column for column in table.columns if column not in table.text_columns(1)]
+    texts = file.asked[:-1] or _named_texts(table) or [at for at in table.text_columns(1) if at not in names]
+    if len(names) != 1 or len(texts) != 1 or table.holds_numbers(names[0]):
+        return None
+    if set(map(key, table.values(names[0]))) <= set(map(key, labels)):
+        return None
+    rows = ((_item(row, texts, file.path), _class_name(row, names[0], file.path)) for row in table.rows)
+    found = file.sampled(rows, texts + names, MAX_PAIRS)
+    count = len({name for _, name in found.rows})
+    if not 2 <= count <= _MOST_CLASSES:
+        raise InputError(f"{file.path} names {count} classes, and zero-shot scoring takes 2 to {_MOST_CLASSES}.")
+    return found
+
+
+def _class_name(row: NumberedRow, column: int, path: Path) -> str:
+    name = one_text(row, column, path)
+    if not name:
+        raise InputError(f"Line {row[0]} of {path} lacks its label. Complete or remove it.")
+    return name
 
 
 def _examples(

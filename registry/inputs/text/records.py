@@ -82,7 +82,7 @@ def json_records(file: TextFile, known_names: Collection[str]) -> Records:
     opens_a_document = start.endswith(("{", "[")) or (start.startswith("[") and not start.endswith("]"))
     is_lone_record = start.startswith("{") and file.suffix in (".jsonl", ".ndjson")
     if opens_a_document or not (more or is_lone_record):
-        return enumerate(_rows_of(read_document(file), known_names), 1)
+        return enumerate(_by_question(_rows_of(read_document(file), known_names)), 1)
     return json_lines(file)
 
 
@@ -135,6 +135,18 @@ def _rows_of(document: Any, known_names: Collection[str]) -> Sequence[Any]:
             return values
         return [dict(zip(document, (value[index] for value in values), strict=True)) for index in values[0]]
     return [document]
+
+
+def _by_question(records: Iterable[Any]) -> Iterator[Any]:
+    """SQuAD keeps questions in paragraphs, and those in articles. Each question becomes a record, with its context."""
+    for record in records:
+        if isinstance(record, dict) and _all_are(record.get("paragraphs"), dict) and "qas" in record["paragraphs"][0]:
+            yield from _by_question(record["paragraphs"])
+        elif isinstance(record, dict) and "context" in record and isinstance(record.get("qas"), list):
+            for asked in record["qas"]:
+                yield {"context": record["context"], **asked} if isinstance(asked, dict) else asked
+        else:
+            yield record
 
 
 def _all_are(values: Any, kind: type) -> bool:

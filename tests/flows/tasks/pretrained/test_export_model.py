@@ -127,6 +127,6 @@ def test_a_real_model_answers_as_its_library(store, tmp_path, monkeypatch, model
     monkeypatch.setattr("flows.tasks.pretrained.samples.ENOUGH", 8)
     monkeypatch.setattr("flows.tasks.pretrained.text_heads._MAX_BATCH", 8)
     monkeypatch.setattr("flows.tasks.pretrained.pictures._GENERATED_ROWS", 6)
-    monkeypatch.setattr("flows.tasks.classify_image._MAX_BATCH", 3)
+    monkeypatch.setattr("flows.tasks.pretrained.picture_recipe._MAX_BATCH", 3)
     assert export(model)["task"] == task
     assert_answers_as_its_library(model, task, tmp_path)

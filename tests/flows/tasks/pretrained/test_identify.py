@@ -3,6 +3,7 @@
 import logging
 
 import pytest
+import torch
 import transformers
 from click.testing import CliRunner
 
@@ -10,6 +11,7 @@ import flows
 import registry
 from flows.cli import main
 from flows.cli.entry_point import from_parameters
+from flows.inputs.recipe_file import load_recipe
 from registry.errors import InputError
 from tests.support.encoders import write_encoder
 from tests.support.heads import write_text_head
@@ -36,14 +38,13 @@ def refusal(*arguments, **options):
         ("GPT2LMHeadModel", "gpt2", True, True),
         ("LlamaForCausalLM", "llama", True, True),
         ("T5Model", "t5", True, True),
-        ("DistilBertForQuestionAnswering", "distilbert", True, False),
         ("BertForMultipleChoice", "bert", True, False),
         ("HF_ColBERT", "bert", True, False),
         ("WhisperForAudioClassification", "whisper", False, False),
         ("LEDForConditionalGeneration", "led", False, False),
         ("Wav2Vec2ForSequenceClassification", "wav2vec2", False, False),
         ("YolosForObjectDetection", "yolos", False, False),
-        ("Dinov2Model", "dinov2", False, False),
+        ("ViTMAEModel", "vit_mae", False, False),
         ("CLIPModel", "clip", False, False),
     ],
 )
@@ -64,6 +65,48 @@ def test_an_encoder_decoder_is_taken_for_a_generator(tmp_path, caplog, architect
     with caplog.at_level(logging.INFO, "ortship"):
         refusal(write_config(tmp_path, architecture, model_type))
     assert "The task is generate" in caplog.text
+
+
+def test_questions_and_picture_vectors_are_told_from_the_config(tmp_path):
+    assert "as the task answer" in refusal(write_config(tmp_path, "BertForQuestionAnswering", "bert"), "tag")
+    for architecture, model_type in (("Dinov2Model", "dinov2"), ("ResNetModel", "resnet"), ("SwinModel", "swin")):
+        assert "as the task embed-image" in refusal(write_config(tmp_path, architecture, model_type), "embed")
+    for architecture, model_type in (("BertModel", "bert"), ("CLIPModel", "clip"), ("VideoMAEModel", "videomae")):
+        assert "no one vector" in refusal(write_config(tmp_path, architecture, model_type), "embed-image")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "model_type", "inputs"),
+    [
+        ("BertForMaskedLM", "bert", "input_ids"),
+        ("BertForMultipleChoice", "bert", "input_ids"),
+        ("GPT2LMHeadModel", "gpt2", "input_ids"),
+        ("T5Model", "t5", "decoder_input_ids"),
+        ("YolosForObjectDetection", "yolos", "pixel_values"),
+        ("CLIPModel", "clip", "pixel_values"),
+        ("Wav2Vec2ForSequenceClassification", "wav2vec2", "input_values"),
+    ],
+)
+def test_a_refusal_comes_with_a_recipe_that_runs(tmp_path, architecture, model_type, inputs):
+    folder = write_encoder(tmp_path / "it's a model", pooling=None, layers=1)
+    transformers.ViTImageProcessorPil(size={"height": 32, "width": 32}).save_pretrained(folder)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    own = {
+        "clip": {"text_config": sizes, "vision_config": sizes | {"image_size": 32, "patch_size": 16}},
+        "yolos": sizes | {"image_size": [32, 32]},
+        "wav2vec2": sizes | {"conv_dim": [8] * 7},
+        "t5": {"d_model": 32, "num_layers": 1, "d_ff": 32},
+    }
+    if model_type == "wav2vec2":
+        transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)
+    config = transformers.AutoConfig.for_model(model_type, **own.get(model_type, sizes | {"vocab_size": 512}))
+    getattr(transformers, architecture)(config).save_pretrained(folder)
+    shown = CliRunner().invoke(main, ["export-model", "--model", str(folder)]).stderr
+    (tmp_path / "starter.py").write_text(shown.partition("--recipe recipe.py`:")[2])
+    recipe = load_recipe(str(tmp_path / "starter.py"))
+    assert inputs in recipe.samples[0] and type(recipe.module).__name__ == architecture
+    with torch.no_grad():
+        assert recipe.module(**recipe.samples[0])
 
 
 def test_generate_refuses_other_families_and_names_the_engines_for_causal_ones(tmp_path):
