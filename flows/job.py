@@ -44,6 +44,7 @@ class Job:
     task_options: Mapping[str, Any] = field(default_factory=dict)
     cases: Sequence[Case] = ()  # whole answers to evaluate
     search_cases: Sequence[Case] = ()
+    search_kinds: Sequence[str] = ()  # of each search sample, where they have any
     # Where a sample is only the start of an answer: its calls and its case, given a reference and whether to store it.
     expand: Callable[[Run, Feeds, bool], tuple[Sequence[Sample], Sequence[Case]]] | None = None
     search_calls: Sequence[Sample] = ()  # the search samples with the checkpoint's outputs, if those are known

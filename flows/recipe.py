@@ -28,6 +28,8 @@ class TaskSetup:
     text: Text | None = None  # how text becomes the inputs
     options: Mapping[str, Any] = field(default_factory=dict)  # read by that task alone
     evaluation_texts: Sequence[Sequence[str]] = ()  # the rows of each evaluation sample
+    evaluation_kinds: Sequence[str] = ()  # of each evaluation sample; the gate judges each kind on its own too
+    search_kinds: Sequence[str] = ()
     examples: Sequence[Any] = ()  # for the task's metric
     cases: Sequence[Case] = ()  # whole answers to evaluate, where one takes several calls
     search_cases: Sequence[Case] = ()

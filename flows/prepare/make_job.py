@@ -71,6 +71,7 @@ def prepare(recipe: Recipe) -> Job:
             is_built_in=recipe.provenance.source is not None and recipe.provenance.source.kind == "pretrained",
             cases=recipe.task.cases,
             search_cases=recipe.task.search_cases,
+            search_kinds=recipe.task.search_kinds,
         )
         return recipe.task.adapt(job) if recipe.task.adapt else job
 

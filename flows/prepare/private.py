@@ -38,7 +38,7 @@ def without_user_data(recipe: Recipe, job: Job) -> tuple[Recipe, Job]:
     elif recipe.task.cases:
         raise InputError(f"Your cases are not stored, and each load needs some to replay. {_WAY_OUT}{_IN_A_RECIPE}")
     else:
-        stored = replace(recipe, task=replace(recipe.task, evaluation_texts=()))
+        stored = replace(recipe, task=replace(recipe.task, evaluation_texts=(), evaluation_kinds=()))
         stand_ins, kind = _generated(recipe, job), "generated"
     return stored, replace(job, stand_ins=stand_ins, notes=(*job.notes, _NOTE.format(kind)))
 

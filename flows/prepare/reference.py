@@ -13,7 +13,7 @@ from flows.inputs.checkpoint import save_weights
 from flows.job import Job, Jobs
 from flows.prepare.samples import as_array
 from flows.progress import step
-from flows.recipe import Inputs, Metric, Recipes, lead_of
+from flows.recipe import Inputs, Metric, Recipes, TaskSetup, lead_of
 from registry.bundle.evidence import CPU, Evidence
 from registry.bundle.files import describe_folder
 from registry.bundle.golden import Case, Golden, Sample
@@ -34,7 +34,7 @@ def evaluate_checkpoint(root: Path, manifest: Manifest, recipes: Recipes, jobs: 
     with step("Running the checkpoint on the evaluation samples"):
         for name, job in jobs.items():
             with naming_the_graph(name, jobs):
-                samples[name], more = _answered(job, job.evaluation, () if job.stand_ins else setup.evaluation_texts)
+                samples[name], more = _answered(job, job.evaluation, TaskSetup() if job.stand_ins else setup)
             cases += more
             if metric := recipes[name].metric:
                 scorers[name] = _scorer(metric, job.signature)
@@ -57,7 +57,7 @@ def golden_to_store(recipes: Recipes, jobs: Jobs, evaluation: Evaluation) -> Gol
     with step("Running the checkpoint on the stand-ins"):
         for name, job in jobs.items():
             if job.stand_ins:
-                samples[name], more = _answered(job, job.stand_ins, setup.evaluation_texts)
+                samples[name], more = _answered(job, job.stand_ins, setup)
                 cases += more
     return Golden(samples, cases)
 
@@ -100,16 +100,18 @@ def ready_to_quantize(name: str, recipes: Recipes, jobs: Jobs, quick: Run, evalu
     )
 
 
-def _answered(job: Job, inputs: Sequence[Feeds], texts: Sequence[Sequence[str]]) -> tuple[list[Sample], list[Case]]:
+def _answered(job: Job, inputs: Sequence[Feeds], setup: TaskSetup) -> tuple[list[Sample], list[Case]]:
+    """`setup` gives the texts and kinds of the first inputs."""
     samples: list[Sample] = []
     cases: list[Case] = []
-    for feeds, rows in zip(inputs, chain(texts, repeat(())), strict=False):
+    texts, kinds = chain(setup.evaluation_texts, repeat(())), chain(setup.evaluation_kinds, repeat(""))
+    for feeds, rows, kind in zip(inputs, texts, kinds, strict=False):
         if job.expand:
             more_samples, more_cases = job.expand(job.reference, feeds, True)
             samples += more_samples
             cases += more_cases
         else:
-            samples.append(Sample(feeds, job.reference(feeds), tuple(rows)))
+            samples.append(Sample(feeds, job.reference(feeds), tuple(rows), kind=kind))
     return samples, cases
 
 

@@ -37,6 +37,7 @@ class Sample:
     outputs: Feeds
     texts: tuple[str, ...] = ()
     path: str = ""  # in the bundle, if it was read from one
+    kind: str = ""  # the samples of a kind are also judged on their own
 
     @property
     def size(self) -> int:
@@ -70,7 +71,8 @@ def write_samples(root: Path, folder: str, signature: Signature, samples: Sequen
         tensors = {f"input.{name}": array for name, array in sample.inputs.items()}
         tensors |= {f"output.{name}": array for name, array in sample.outputs.items()}
         file = _save(root, f"{folder}{index:03}.safetensors", tensors)
-        entries.append(GoldenFile(file=file, shape=shapes[index], replay=index in replayed, texts=sample.texts))
+        entry = GoldenFile(file=file, shape=shapes[index], replay=index in replayed, texts=sample.texts)
+        entries.append(entry.replace(kind=sample.kind))
     return tuple(entries)
 
 
@@ -92,7 +94,7 @@ def read_samples(root: Path, entries: Iterable[GoldenFile]) -> list[Sample]:
             inputs, outputs = _with_prefix(tensors, "input."), _with_prefix(tensors, "output.")
             if not outputs:
                 raise ValueError("it holds no outputs")
-        samples.append(Sample(inputs, outputs, entry.texts, entry.file.path))
+        samples.append(Sample(inputs, outputs, entry.texts, entry.file.path, entry.kind))
     return samples
 
 

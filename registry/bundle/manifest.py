@@ -151,6 +151,7 @@ class GoldenFile(Record):
     shape: str = ""
     replay: bool = False  # replayed at every load
     texts: tuple[str, ...] = ()  # one for each row, where the inputs came from text
+    kind: str = ""  # such as "short texts"; the samples of a kind are also judged on their own
 
     @property
     def sizes(self) -> dict[str, int]:

@@ -2,8 +2,8 @@
 
 import itertools
 import random
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -28,6 +28,7 @@ class EncodedText:
     ids: tuple[int, ...]
     types: tuple[int, ...]
     unpooled: int = 0  # leading tokens of a prompt that the pooling leaves out
+    kind: str = ""  # of a built-in text, where each kind is judged on its own
 
     @property
     def text(self) -> str:
@@ -62,12 +63,13 @@ def make_batches(
     tokenizer: Tokenizer,
     form: InputForm,
     own: Sequence[Item],
-    built_in: Sequence[str],
+    built_in: Mapping[str, Sequence[str]],
     reserved: Sequence[Item],
 ) -> Batches:
     """Split the user's items, and fill a set that has too few from `built_in`. No `reserved` item is used.
 
-    Items with the same ids are the same sample, and land in one set only.
+    With no items of the user's, the sets share all of `built_in` and keep its kinds. Items with the same ids are the
+    same sample, and land in one set only.
     """
     [empty] = _rows(tokenizer, [("", "") if form.pairs_only else ""])
     seen = {(), empty.ids, *(row.ids for row in _rows(tokenizer, reserved))}
@@ -76,11 +78,12 @@ def make_batches(
     mine = [row for row, total in zip(mine, totals, strict=True) if total <= _MOST_TOKENS]
     held = min(len(mine) // 3, _HELD_OUT)
     sets = [mine[2 * held :], mine[:held], mine[held : 2 * held]]
-    own_used = sum(map(len, sets))
-    spare = _unseen(_rows(tokenizer, _shuffled(built_in)), seen) if min(map(len, sets)) < ENOUGH else []
-    for index, rows in enumerate(sets):
-        rows += spare[index::3][: max(ENOUGH - len(rows), 0)]
-    built_in_used = sum(map(len, sets)) - own_used
+    if not mine:
+        sets = _dealt(tokenizer, built_in, seen)
+    elif held < ENOUGH:
+        for rows, spare in zip(sets, _dealt(tokenizer, built_in, seen), strict=True):
+            rows += [replace(row, kind="") for row in spare[: max(ENOUGH - len(rows), 0)]]
+    built_in_used = sum(map(len, sets)) - len(mine)
     if form.pairs:
         sets = [_paired(tokenizer, form, rows, seen) for rows in sets]
     if not all(sets):
@@ -94,6 +97,10 @@ def make_batches(
     )
     evaluation += _range_ends(tokenizer, sets[2], form, empty)
     return Batches(_typical(_alike(tokenizer, sets[0])[0]), calibration, search, evaluation, len(mine), built_in_used)
+
+
+def kind_of(batch: Batch) -> str:
+    return batch[0].kind
 
 
 def queries_and_documents(texts: Sequence[str]) -> list[Item]:
@@ -114,14 +121,36 @@ def to_feeds(batch: Batch, signature: Signature, tokenizer: Tokenizer) -> Feeds:
     return mark_prompt(feeds, np.array([[row.unpooled] for row in batch])) if tokenizer.excludes_prompt else feeds
 
 
+def _dealt(
+    tokenizer: Tokenizer, by_kind: Mapping[str, Sequence[str]], seen: set[tuple[int, ...]]
+) -> list[list[EncodedText]]:
+    """Three sets, each with a third of every kind."""
+    sets: list[list[EncodedText]] = [[], [], []]
+    for kind, texts in by_kind.items():
+        for index, row in enumerate(_unseen(_rows(tokenizer, _shuffled(texts)), seen)):
+            sets[index % 3].append(replace(row, kind=kind))
+    return list(map(_shuffled, sets))
+
+
+def _by_kind(rows: Sequence[EncodedText]) -> dict[str, list[EncodedText]]:
+    by_kind: dict[str, list[EncodedText]] = {}
+    for row in rows:
+        by_kind.setdefault(row.kind, []).append(row)
+    return by_kind
+
+
 def _paired(
     tokenizer: Tokenizer, form: InputForm, rows: Sequence[EncodedText], seen: set[tuple[int, ...]]
 ) -> list[EncodedText]:
-    """The set's own pairs, and those made of its single texts."""
-    made = (form.make_pairs or queries_and_documents)(
-        [row.item for row in rows if isinstance(row.item, str)][:_HELD_OUT]
-    )
-    return [row for row in rows if not isinstance(row.item, str)] + _unseen(_rows(tokenizer, made), seen)
+    """The set's own pairs, and those made of its single texts of one kind."""
+    pairs = [row for row in rows if not isinstance(row.item, str)]
+    for kind, of_kind in _by_kind(rows).items():
+        texts = [row.item for row in of_kind if isinstance(row.item, str)][:_HELD_OUT]
+        made = (form.make_pairs or queries_and_documents)(texts)
+        if kind:  # The built-in texts are many, so one pair for each is enough.
+            made = made[: len(texts)]
+        pairs += [replace(row, kind=kind) for row in _unseen(_rows(tokenizer, made), seen)]
+    return pairs
 
 
 def _shuffled(items: Sequence[Element]) -> list[Element]:
@@ -160,17 +189,18 @@ def _alike(tokenizer: Tokenizer, rows: Sequence[EncodedText]) -> list[list[Encod
     added = set(tokenizer.encode([""])[0])
     groups: dict[tuple[bool, int], list[EncodedText]] = {}
     for row in rows:
-        kind = isinstance(row.item, str), sum(token in added for token in row.ids)
-        groups.setdefault(kind, []).append(row)
+        layout = isinstance(row.item, str), sum(token in added for token in row.ids)
+        groups.setdefault(layout, []).append(row)
     return sorted(groups.values(), key=len, reverse=True)
 
 
 def _by_length(tokenizer: Tokenizer, rows: Sequence[EncodedText], form: InputForm) -> list[Batch]:
-    """Batches like those that are served: rows of similar length, with a little padding."""
+    """Batches like those that are served: rows of one kind and of similar length, with a little padding."""
     batches: list[Batch] = []
-    for group in _alike(tokenizer, rows):
-        for planned in plan_batches([len(row.ids) for row in group], form.max_batch):
-            batches.append([group[index] for index in planned])
+    for of_kind in _by_kind(rows).values():
+        for group in _alike(tokenizer, of_kind):
+            for planned in plan_batches([len(row.ids) for row in group], form.max_batch):
+                batches.append([group[index] for index in planned])
     return _shuffled(batches)  # so that the first few are a fair sample
 
 
@@ -204,9 +234,9 @@ def _at_limit(tokenizer: Tokenizer, rows: Sequence[EncodedText]) -> EncodedText:
 
 def _range_ends(tokenizer: Tokenizer, rows: Sequence[EncodedText], form: InputForm, empty: EncodedText) -> list[Batch]:
     """The shortest text alone, one sentence alone, the heaviest padding, and the largest batch."""
-    rows = _alike(tokenizer, rows)[0]
+    rows = [replace(row, kind="") for row in _alike(tokenizer, rows)[0]]
     ordered = sorted(rows, key=_length)
-    usual = ordered[: len(ordered) * 9 // 10 + 1]  # a few long rows would make the largest batch mostly padding
+    usual = ordered[: len(ordered) * 3 // 5 + 1]  # longer rows would make the largest batch slow, and mostly padding
     cut = _alike(tokenizer, [_cut(tokenizer, row) for row in _shuffled(usual)[: form.max_batch]])[0]
     largest = list(itertools.islice(itertools.cycle(cut), form.max_batch))
     shortest = empty if empty.ids else EncodedText(ordered[0].item, ordered[0].ids[:1], ordered[0].types[:1])

@@ -6,10 +6,10 @@ from typing import Any
 
 from flows.progress import log
 from flows.recipe import Provenance, Recipe, TaskSetup
-from flows.tasks.pretrained.samples import Batch, Batches, make_batches, to_feeds
+from flows.tasks.pretrained.samples import Batch, Batches, kind_of, make_batches, to_feeds
 from flows.tasks.pretrained.text import TextModel
 from flows.tasks.pretrained.user_text import UserText, items_in
-from registry.inputs.text.sentences import built_in_sentences
+from registry.inputs.text.sentences import built_in_sentences, built_in_texts
 
 _SHOWN_CHARACTERS = 200  # of each evaluation text, in the manifest
 
@@ -21,9 +21,9 @@ def text_recipe(
     for file in filter(None, (own, scored)):
         unit = next(unit for unit in ("sentences", "pairs", "rows") if unit in file.summary)
         log.info("Read %s %s from %s.", file.summary[unit], unit, file.summary["file"])
-    built_in, signature = built_in_sentences(), model.signature
-    batches = make_batches(model.tokenizer, model.form, items_in(own), built_in.texts, items_in(scored))
-    report = {"calibration": {**(own or built_in).summary, "built_in_sentences": batches.built_in}}
+    built_in, signature = built_in_texts(), model.signature
+    batches = make_batches(model.tokenizer, model.form, items_in(own), built_in, items_in(scored))
+    report = {"calibration": {**(own or built_in_sentences()).summary, "built_in_sentences": batches.built_in}}
     if scored:
         report["eval"] = dict(scored.summary)
     typical = {"batch": len(batches.typical), "length": max(len(row.ids) for row in batches.typical)}
@@ -32,6 +32,12 @@ def text_recipe(
         notes=[*_notes(model, own, batches), *provenance.notes],
         report={**report, **provenance.report},
         built_in_samples=own is None,
+    )
+    task = replace(
+        task,
+        text=model.tokenizer.text,
+        examples=scored.examples if scored else (),
+        search_kinds=list(map(kind_of, batches.search)),
     )
     recipe = Recipe(
         model.module,
@@ -42,7 +48,7 @@ def text_recipe(
         calibration=_feeds(model, batches.calibration),
         search=_feeds(model, batches.search),
         files=model.files,
-        task=replace(task, text=model.tokenizer.text, examples=scored.examples if scored else ()),
+        task=task,
         provenance=provenance,
     )
     complete = _with_evaluation(recipe, model, batches.evaluation)
@@ -50,7 +56,7 @@ def text_recipe(
     def without_user_text() -> Recipe:
         if own is None:
             return complete
-        stand_ins = make_batches(model.tokenizer, model.form, (), built_in.texts, ())
+        stand_ins = make_batches(model.tokenizer, model.form, (), built_in, ())
         return _with_evaluation(complete, model, stand_ins.evaluation)
 
     return replace(complete, without_user_text=without_user_text)
@@ -58,7 +64,8 @@ def text_recipe(
 
 def _with_evaluation(recipe: Recipe, model: TextModel, batches: Sequence[Batch]) -> Recipe:
     shown = [[row.text[:_SHOWN_CHARACTERS] for row in batch] for batch in batches]
-    return replace(recipe, evaluation=_feeds(model, batches), task=replace(recipe.task, evaluation_texts=shown))
+    task = replace(recipe.task, evaluation_texts=shown, evaluation_kinds=list(map(kind_of, batches)))
+    return replace(recipe, evaluation=_feeds(model, batches), task=task)
 
 
 def _feeds(model: TextModel, batches: Sequence[Batch]) -> list[Any]:
@@ -69,7 +76,7 @@ def _notes(model: TextModel, own: UserText | None, batches: Batches) -> list[str
     notes = []
     if own is None:
         notes.append(
-            f"No --calibration file was given, so {batches.built_in} built-in, model-written sentences were used. "
+            f"No --calibration file was given, so {batches.built_in} built-in, model-written texts were used. "
             "Pass text like your own for evidence that speaks of it."
         )
     else:

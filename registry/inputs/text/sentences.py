@@ -62,9 +62,19 @@ def find_sentences(file: TextFile, column: str | None) -> tuple[Table, list[int]
 
 
 def built_in_sentences() -> Sentences:
-    """Model-written, on many topics and in many scripts."""
-    read = read_sentences(Path(__file__).with_name("built_in.txt"), encoding="utf-8")
-    return Sentences("the built-in set", read.texts, read.summary | {"file": None})
+    """Those of the built-in texts that are plain sentences, on many topics and in many scripts."""
+    by_kind = built_in_texts()
+    texts = (*by_kind["sentences"], *by_kind["other languages"])
+    summary = {"file": None, "encoding": "utf-8", "format": "lines", "column": None, "rows_without_text": 0}
+    return Sentences("the built-in set", texts, summary | {"sentences": len(texts), "sampled": len(texts), "first": None})
+
+
+def built_in_texts() -> dict[str, list[str]]:
+    """Model-written texts like real traffic, by their kind. Each file holds one kind, with a text on each line."""
+    by_kind = {}
+    for path in sorted(Path(__file__).with_name("built_in").glob("*.txt")):
+        by_kind[path.stem.replace("_", " ")] = path.read_text(encoding="utf-8").splitlines()
+    return by_kind
 
 
 def _texts(table: Table, columns: Sequence[int], empty_rows: list[int]) -> Iterator[str]:
