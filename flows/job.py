@@ -48,7 +48,7 @@ class Job:
     # Where a sample is only the start of an answer: its calls and its case, given a reference and whether to store it.
     expand: Callable[[Run, Feeds, bool], tuple[Sequence[Sample], Sequence[Case]]] | None = None
     search_calls: Sequence[Sample] = ()  # the search samples with the checkpoint's outputs, if those are known
-    runner_with: Callable[[Run], Runner] | None = None  # the checkpoint, with this graph's `run` replaced
+    runner_with: Callable[[Run], Runner] | None = None  # the version in fp32, with this graph's `run` replaced
     is_built_in: bool = False  # the module is a task's own, so the user has no code and no recipe to change
     has_independent_parts: bool = False  # though it has no batch, parts of one input must not affect each other
     search_metric: Scorer | None = None
@@ -85,3 +85,6 @@ class Built:
     coverage: Coverage | None = None
     only_values: Mapping[str, tuple[float, ...]] = field(default_factory=dict)  # by input, where it takes no others
     wrong: bool = False  # the builder found it wrong, for `reason`, whatever the golden samples show
+    slower_on: str = ""  # a kind of CPU on which it is estimated to be slower than its parent
+    # Told why this one failed its gate, it puts a more exact one in its place. With none, it leaves the files alone.
+    more_exact: Callable[[str], Built | None] | None = None

@@ -90,11 +90,9 @@ def ready_to_quantize(name: str, recipes: Recipes, jobs: Jobs, quick: Run, evalu
                 cases += more_cases
         search = [call.inputs for call in calls]
         job = replace(job, calibration=calibration, search=search, search_calls=calls, search_cases=cases)
-    references = {graph: other.reference for graph, other in jobs.items()}
     metric = recipe.search_metric or recipe.metric
     return replace(
         job,
-        runner_with=lambda run: evaluation.runner(references | {name: run}),
         search_metric=_scorer(metric, job.signature) if metric else None,
         search_saw_metric=metric is recipe.metric,
     )

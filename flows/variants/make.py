@@ -2,16 +2,20 @@
 
 import gc
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from flows.builder_options import BuildOptions
 from flows.failures import naming_the_graph
+from flows.graph.sessions import open_for_timing
 from flows.job import Build, Built, Jobs
 from flows.progress import log, step
 from flows.variants.engine.build import check_profile, engine_notes, missing_runtime
 from flows.variants.runtimes import oldest_runtime
-from flows.variants.table import VARIANTS, VariantSpec, spec_of, with_parents
+from flows.variants.table import VARIANTS, spec_of, with_parents
 from registry.bundle.evidence import Tolerance
 from registry.bundle.files import describe_folder
 from registry.bundle.manifest import Manifest, Part, Variant
@@ -23,6 +27,10 @@ from registry.evidence.evaluation import Evaluation
 from registry.evidence.here import measure_on, placements_here
 from registry.faults import raise_if_host_fault
 from registry.measuring.busy import free_threads
+from registry.tasks.runner import Runner
+from registry.tensors import Run
+
+Result = TypeVar("Result", bound=Built | None)
 
 
 def buildable(asked: Sequence[str], manifest: Manifest, options: BuildOptions) -> tuple[list[str], list[str]]:
@@ -54,55 +62,116 @@ def make_variant(
     blank, parent = variant.replace(tolerance=next(iter(tolerances.values()))), done[spec.parent]
     if parent.status != "passed":
         return blank.replace(reason=f"not built, because its parent {spec.parent} failed")
-    built, parts = {}, {}
+    built = {}
     for graph, job in jobs.items():
         build = Build(
             parent=root / (parent.parts.get(graph, Part()).model or ""),
             folder=root / name / manifest.prefix(graph, "/"),
-            job=job,
+            job=replace(job, runner_with=_among_fp32(graph, root, done, evaluation)),
             tolerance=tolerances[graph],
             options=options,
             threads=free_threads(evaluation.threads or cpu_quota()),  # a builder's races mean nothing if threads wait
             golden=evaluation.golden.samples[graph],
             onnx=root / str(done["onnx"].parts[graph].model) if "onnx" in done else None,
         )
+        build.folder.mkdir(parents=True)
         with step(f"Building {manifest.prefix(graph, ' in ')}{name}"), naming_the_graph(graph, jobs):
-            built[graph] = _build(name, spec, build)
-        parts[graph] = _part(root, built[graph], tolerances[graph])
+            built[graph] = _guarded(name, build.folder, partial(spec.build, build))
+    draft: _Draft | None = _Draft(name, root, manifest, blank, parent, tolerances, built)
+    while draft:
+        measured = draft.without_broken_graphs()
+        variant = _measured_at_its_quickest(name, root, measured.variant(), evaluation, options)
+        draft = measured.more_exact(variant) or measured.leaving_as_parent(_failures_by_graph(variant))
+    return measured.with_reasons(variant)
 
-    def fall_back(failures: Mapping[str, str]) -> bool:
+
+@dataclass(frozen=True)
+class _Draft:
+    """A variant's graphs as they are built so far. Each change returns a new draft, to be measured in its turn."""
+
+    name: str
+    root: Path
+    manifest: Manifest
+    blank: Variant
+    parent: Variant
+    tolerances: Mapping[str, Tolerance]
+    built: Mapping[str, Built]
+    left: frozenset[str] = frozenset()  # the graphs that have their parent's part
+
+    def variant(self) -> Variant:
+        parts, files = {}, list(describe_folder(self.root, self.root / self.name))
+        for graph, result in self.built.items():
+            if graph in self.left:
+                parts[graph] = self.parent.parts[graph]
+                files += self.parent.files_of(graph)
+            else:
+                parts[graph] = _part(self.root, result, self.tolerances[graph])
+        variant = self.blank.replace(parts=parts, files=tuple(files))
+        if variant.is_built and variant.kind == "onnx":
+            models = [self.root / str(part.model) for part in parts.values()]
+            return variant.replace(oldest_runtime=oldest_runtime(*models))
+        return variant
+
+    def more_exact(self, measured: Variant) -> "_Draft | None":
+        """Ask the builders for another try: those of the graphs that failed, or all if only whole answers did."""
+        if measured.status != "failed" or not measured.evidence or measured.evidence[0].parity is None:
+            return None
+        finer = {}
+        for graph, why in (_failures_by_graph(measured) or dict.fromkeys(self.built, measured.reason)).items():
+            if ask := self.built[graph].more_exact:
+                label, folder = self.manifest.prefix(graph, " in ") + self.name, self._folder(graph)
+                with step(f"Looking for a more exact {label}, since {why}"):
+                    if found := _guarded(self.name, folder, partial(ask, why)):
+                        finer[graph] = found
+        return replace(self, built={**self.built, **finer}) if finer else None
+
+    def without_broken_graphs(self) -> "_Draft":
+        broken = {graph: result.reason for graph, result in self.built.items() if result.wrong or not result.model}
+        return self.leaving_as_parent(broken) or self
+
+    def leaving_as_parent(self, failures: Mapping[str, str]) -> "_Draft | None":
         """Give the graphs that failed their parent's part, as long as another graph keeps its own."""
-        own = [graph for graph in parts if parts[graph] is not parent.parts.get(graph)]
-        if not failures or name == "onnx" or spec.kind != "onnx" or failures.keys() >= set(own):
-            return False
-        for graph, why in failures.items():
-            parts[graph] = parent.parts[graph]
-            built[graph] = Built(None, reason=f"it is left as {spec.parent}, since {why}")
-            shutil.rmtree(root / name / graph, ignore_errors=True)
-        return True
+        failed = failures.keys() - self.left
+        if not failed or self.name == "onnx" or self.blank.kind != "onnx" or failed | self.left == self.built.keys():
+            return None
+        built = dict(self.built)
+        for graph in failed:
+            built[graph] = Built(None, reason=f"it is left as {self.blank.parent}, since {failures[graph]}")
+            shutil.rmtree(self._folder(graph), ignore_errors=True)
+        return replace(self, built=built, left=self.left | failed)
 
-    fall_back({graph: result.reason for graph, result in built.items() if result.wrong or result.model is None})
-    variant = _measured_at_its_quickest(name, root, _with_parts(name, root, blank, parts, parent), evaluation, options)
-    if fall_back(_failures_by_graph(variant)):
-        variant = _measured_at_its_quickest(
-            name, root, _with_parts(name, root, blank, parts, parent), evaluation, options
-        )
-    reasons = [manifest.prefix(graph, ": ") + result.reason for graph, result in built.items() if result.reason]
-    if any(result.wrong for result in built.values()):
-        return variant.replace(status="failed", reason="; ".join(reasons))
-    return variant.replace(reason="; ".join(filter(None, (variant.reason, *reasons))))
+    def with_reasons(self, variant: Variant) -> Variant:
+        reasons = [self.manifest.prefix(graph, ": ") + one.reason for graph, one in self.built.items() if one.reason]
+        if any(result.wrong for result in self.built.values()):
+            return variant.replace(status="failed", reason="; ".join(reasons))
+        return variant.replace(reason="; ".join(filter(None, (variant.reason, *reasons))))
+
+    def _folder(self, graph: str) -> Path:
+        return self.root / self.name / self.manifest.prefix(graph, "/")
 
 
-def _build(name: str, spec: VariantSpec, build: Build) -> Built:
-    build.folder.mkdir(parents=True)
+def _among_fp32(graph: str, root: Path, done: Mapping[str, Variant], evaluation: Evaluation) -> Callable[[Run], Runner]:
+    """For a search that answers whole cases. The other graphs run as `onnx`, which is quicker than torch."""
+
+    def runner_with(run: Run) -> Runner:
+        runs = {graph: run}
+        for name, part in done["onnx"].parts.items():
+            if name != graph:
+                runs[name] = open_for_timing(root / str(part.model), evaluation.threads, part.session_config)
+        return evaluation.runner(runs)
+
+    return runner_with
+
+
+def _guarded(name: str, folder: Path, build: Callable[[], Result]) -> Result | Built:
     try:
-        return spec.build(build)
+        return build()
     except Exception as error:
         raise_if_host_fault(error)
         if name == "onnx":
             raise
         log.debug("Building %s raised", name, exc_info=True)
-        shutil.rmtree(build.folder)
+        shutil.rmtree(folder)
         return Built(None, reason=f"the build stopped with {type(error).__name__}: {str(error)[:500]}")
     finally:
         gc.collect()  # graphs are cyclic and hold the weights; the next step needs that memory
@@ -118,18 +187,8 @@ def _part(root: Path, built: Built, tolerance: Tolerance) -> Part:
         needs=built.needs,
         coverage=built.coverage,
         only_values=dict(built.only_values),
+        slower_on=built.slower_on,
     )
-
-
-def _with_parts(name: str, root: Path, variant: Variant, parts: Mapping[str, Part], parent: Variant) -> Variant:
-    files = list(describe_folder(root, root / name))
-    for graph, part in parts.items():
-        if part is parent.parts.get(graph):
-            files += parent.files_of(graph)
-    variant = variant.replace(parts=dict(parts), files=tuple(files))
-    if variant.is_built and variant.kind == "onnx":
-        return variant.replace(oldest_runtime=oldest_runtime(*(root / str(part.model) for part in parts.values())))
-    return variant
 
 
 def _failures_by_graph(variant: Variant) -> dict[str, str]:

@@ -121,11 +121,19 @@ def preference_of(built: Mapping[str, Variant]) -> tuple[dict[str, Variant], dic
         if spec is None:
             continue
         for device_class, rank in spec.ranks.items():
-            if device_class == "cpu" and spec.only_if_faster and own and fp32 and own >= fp32:
+            must_be_faster = device_class == "cpu" and spec.only_if_faster
+            if must_be_faster and own and fp32 and own >= fp32:
                 variants[name] = variant.replace(reason=no_faster_reason(variant, own, fp32))
+            elif must_be_faster and (cpu := _slower_on(variant)):
+                slow = f"slower than fp32 on {cpu}, by its estimated cost, so fp32 is served"
+                variants[name] = variant.replace(reason="; ".join(filter(None, (slow, variant.reason))))
             else:
                 ranks.setdefault(device_class, {})[name] = rank
     return variants, {key: tuple(sorted(ranks[key], key=ranks[key].__getitem__)) for key in sorted(ranks)}
+
+
+def _slower_on(variant: Variant) -> str:
+    return max(part.slower_on for part in variant.parts.values()) if variant.status == "passed" else ""
 
 
 def _cpu_latency(variant: Variant) -> float | None:

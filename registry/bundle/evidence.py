@@ -98,6 +98,7 @@ class Evidence(Record):
     reasons: tuple[str, ...] = ()
     parity: Parity | None = None  # None where the outputs could not be compared
     agreement: Figures | None = None  # of the answers, where the tolerance limits more than parity
+    by_kind: dict[str, Figures] = {}  # the means that have a limit, for each kind of sample
     latency: Latency | None = None  # at the typical shape
     latency_by_shape: tuple[Latency, ...] = ()
     answer_ms: float | None = None  # the slowest case's whole answer

@@ -67,6 +67,7 @@ class Part(Record):
     needs: EngineNeeds | None = None
     coverage: Coverage | None = None
     only_values: dict[str, tuple[float, ...]] = {}  # by input, where a table has taken the place of a computation
+    slower_on: str = ""  # a kind of CPU on which it is estimated to be slower than fp32; it is then not preferred
 
 
 class Variant(Record):

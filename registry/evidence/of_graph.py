@@ -46,6 +46,7 @@ def measure_graph(graph: str, run: Run, provider: str, host: Host, evaluation: E
         reasons=tuple(reasons),
         parity=verdict.parity,
         agreement=verdict.agreement,
+        by_kind=verdict.by_kind,
         latency=latency,
         latency_by_shape=by_shape,
         metrics=metrics,

@@ -17,12 +17,13 @@ class Figure:
     show: Callable[[float], str] = units.error
     higher_is_better: bool = False
     of_every_row: bool = False  # a worst case, whose limit therefore holds for any few rows
+    by_kind: bool = False  # a mean that the few rows of one kind of sample are enough for
 
 
 PARITY_FIGURES: Mapping[str, Figure] = {
     "max_abs": Figure("largest absolute error", of_every_row=True),
-    "rel_l2_mean": Figure("mean relative L2"),
-    "cosine_mean": Figure("mean cosine", "Mean cosine", units.cosine, higher_is_better=True),
+    "rel_l2_mean": Figure("mean relative L2", by_kind=True),
+    "cosine_mean": Figure("mean cosine", "Mean cosine", units.cosine, higher_is_better=True, by_kind=True),
     "rel_l2_worst": Figure("worst relative L2", "Worst rel. L2", of_every_row=True),
     "cosine_worst": Figure("worst cosine", "", units.cosine, higher_is_better=True, of_every_row=True),
     "centered_cosine_mean": Figure("mean centered cosine", "", units.cosine, higher_is_better=True),
@@ -48,7 +49,7 @@ def decision_figures(agreement: str) -> dict[str, Figure]:
     """The figures of a task that decides. `agreement` says what that figure measures."""
     return {
         "agreement": Figure(agreement, "Agreement", "{:.4f}".format, higher_is_better=True),
-        "score_error_mean": Figure("mean error of a score", "Mean score error"),
+        "score_error_mean": Figure("mean error of a score", "Mean score error", by_kind=True),
         "score_error_worst": Figure("worst error of a score", of_every_row=True),
     }
 

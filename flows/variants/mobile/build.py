@@ -19,6 +19,7 @@ from flows.progress import log
 from flows.variants.mobile.fold import fold_time
 from flows.variants.mobile.forms import ByForm, Forms, expected_errors, form_costs, plain_form, write_form, write_forms
 from flows.variants.mobile.search import find_cheapest, mixes_from_cheapest
+from flows.variants.quantize.budget import Budget
 from flows.variants.quantize.calibrated import Calibrated, Plan, calibrate
 from flows.variants.quantize.fidelity import Fidelity, SearchLimits, reference_samples, search_limits
 from flows.variants.quantize.mixes import total
@@ -60,13 +61,14 @@ def build_mobile(build: Build) -> Built:
         model, tables = fold_time(model, rollout, trace, threads)
         only_values = {rollout.time: tuple(rollout.times.tolist())} if tables else {}
     folded_bytes = whole_bytes - onnx_files.weight_bytes(model)
-    samples = reference_samples(job, budget)
+    samples = reference_samples(job)
     model, fusions = fuse(model, trace, samples, threads)
     log.info("  calibrating on %d samples", len(job.calibration))
     calibrated = calibrate(model, find_layer_groups(model), job.calibration, threads)
     if not calibrated.groups:
         return Built(None, reason=NOTHING_TO_QUANTIZE)
     costs = form_costs(calibrated)
+    samples = reference_samples(job, Budget(calibrated, budget).samples, samples)
     with tempfile.TemporaryDirectory(prefix="ortship-", dir=build.folder.parent, ignore_cleanup_errors=True) as scratch:
         trials = _search(build, calibrated, costs, search_limits(job, build.tolerance, samples), Path(scratch))
         passing = [trial for trial in trials if trial.fidelity.expected_share <= 1]

@@ -16,7 +16,7 @@ from flows.variants.quantize.weights import IntegerLayer, Mode, Smoothing
 from registry.tensors import Feeds
 
 _CORRELATION_BYTES = 1.5 * 2**30  # the widest layer groups beyond this are rounded to nearest
-_FEW_ROWS = 1 / 16  # of the busiest layer's
+_FEW_ROWS = 1 / 8  # of the busiest layer's
 _MASK_MAGNITUDE = 1e8  # beyond it, a tensor holds a mask's stand-in for infinity
 
 
@@ -72,14 +72,13 @@ class Calibrated:
         if not smoothquant:
             return Smoothing(0.0, np.ones(group.channels, np.float32), error=0.0, zero_point=128)
         if (group, mode) not in self._smoothing:
-            seen, feedback = self.statistics[group.input], self.feedback(group)
-            variance = feedback.variance_left if feedback else seen.variance
-            self._smoothing[group, mode] = weights.choose_smoothing(group, seen, variance, mode)
+            self._smoothing[group, mode] = weights.choose_smoothing(group, self.statistics[group.input], mode)
         return self._smoothing[group, mode]
 
     def integers(self, group: LayerGroup, mode: Mode, smoothquant: bool) -> list[IntegerLayer]:
         strength = self.smoothing(group, mode, smoothquant).strength if group.kind == "dense" else None
-        key = (group, strength, mode == "blockwise", smoothquant) if group.kind != "table" else group
+        layout = mode == "blockwise", weights.is_rotated(mode)
+        key = (group, strength, layout, smoothquant) if group.kind != "table" else group
         if key not in self._integers:
             self._integers[key] = self._quantize(group, mode, smoothquant)
         return self._integers[key]
@@ -93,8 +92,8 @@ class Calibrated:
             feedbacks = self._patch_feedback if smoothquant else {}
             return [weights.quantize_conv(layer, feedbacks.get(layer), mean, absmax) for layer in group.layers]
         divisors = self.smoothing(group, mode, smoothquant).divisors
-        feedback = self.feedback(group) if smoothquant else None
-        return [weights.quantize_dense(layer, divisors, mode == "blockwise", feedback, mean) for layer in group.layers]
+        feedback = weights.dense_feedback(self.statistics[group.input], divisors, mode) if smoothquant else None
+        return [weights.quantize_dense(layer, divisors, mode, feedback, mean) for layer in group.layers]
 
     def ranges(self, smoothquant: bool, method: str) -> Mapping[str, Range]:
         """The range of every watched tensor; for the input of a dense layer group, after its smoothing."""

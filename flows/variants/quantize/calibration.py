@@ -2,13 +2,14 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import onnx_ir as ir
+from scipy.linalg.blas import ssyrk
 from scipy.special import rel_entr
 
 from flows.graph.sessions import inner_tensors
+from flows.variants.quantize import rotation
 from flows.variants.quantize.rounding import Feedback, error_feedback
 from registry.tensors import Array, Feeds
 
@@ -43,7 +44,7 @@ class Range:
 class Statistics:
     """Running statistics of one tensor, by channel. A row is one position: a token, a frame or a pixel."""
 
-    def __init__(self, first: Array, correlate: bool) -> None:
+    def __init__(self, first: Array, correlate: bool, keep_peaks: bool = False) -> None:
         channels = first.shape[1]
         self.rows = 0
         self.low, self.high = np.full(channels, np.inf, np.float32), np.full(channels, -np.inf, np.float32)
@@ -52,16 +53,24 @@ class Statistics:
         self._random = np.random.default_rng(0)
         self._origin = first.mean(axis=0)  # sums are taken about it, so that float32 does not cancel
         self._sum, self._squares = np.zeros(channels), np.zeros(channels)
-        self._products = np.zeros((channels, channels), np.float32) if correlate else None
+        self._products = np.zeros((channels, channels), np.float32, order="F") if correlate else None
+        # For each channel, the values of its rotation's block in the row where that channel was largest.
+        self._peaks = np.zeros((channels, rotation.SIZE), np.float32) if keep_peaks else None
 
     def add(self, rows: Array) -> None:
         self.rows += len(rows)
+        before = self.absmax
         self.low, self.high = np.minimum(self.low, rows.min(axis=0)), np.maximum(self.high, rows.max(axis=0))
+        if self._peaks is not None:
+            grown = np.flatnonzero(self.absmax > before)
+            blocks = rows.reshape(len(rows), -1, rotation.SIZE)
+            self._peaks[grown] = blocks[np.abs(rows[:, grown]).argmax(axis=0), grown // rotation.SIZE]
         centered = rows - self._origin
         self._sum += centered.sum(axis=0)
         self._squares += np.einsum("rc,rc->c", centered, centered)
         if self._products is not None:
-            self._products += centered.T @ centered
+            # This fills the upper triangle alone, and in place.
+            self._products = ssyrk(1.0, centered.T, beta=1.0, c=self._products, overwrite_c=True)
         keys = np.concatenate([self._keys, self._random.random(len(rows))])
         drawn = np.sort(np.argsort(keys)[:_RESERVOIR_ROWS])
         old, new = drawn[drawn < len(self.reservoir)], drawn[drawn >= len(self.reservoir)] - len(self.reservoir)
@@ -83,17 +92,31 @@ class Statistics:
         """The range of the whole tensor, once each channel is divided."""
         return Range(float((self.low / divisors).min()), float((self.high / divisors).max()))
 
-    @cached_property
+    @property
+    def peak_rows(self) -> Array:
+        """Rows that between them hold each channel's largest value, among its real neighbours in a rotation."""
+        assert self._peaks is not None
+        return self._peaks.reshape(-1, rotation.SIZE, rotation.SIZE).swapaxes(0, 1).reshape(rotation.SIZE, -1)
+
+    @property
+    def has_covariance(self) -> bool:
+        return self._products is not None
+
+    @property
     def feedback(self) -> Feedback | None:
         """GPTQ's error feedback, if the covariance was kept."""
-        covariance = self.take_covariance()
+        covariance = self.covariance()
         return None if covariance is None else error_feedback(covariance, self.rows)
 
-    def take_covariance(self) -> Array | None:
-        """Return the covariance, once only: it is too large to keep."""
-        products, self._products = self._products, None
+    def covariance(self) -> Array | None:
+        if self._products is None:
+            return None
+        covariance = np.ascontiguousarray(self._products + self._products.T)
+        covariance[np.diag_indices_from(covariance)] /= 2
+        covariance /= self.rows
         offset = (self._sum / self.rows).astype(np.float32)
-        return None if products is None else products / np.float32(self.rows) - np.outer(offset, offset)
+        covariance -= np.outer(offset, offset)
+        return covariance
 
 
 def collect_statistics(
@@ -107,7 +130,8 @@ def collect_statistics(
                 if tensor.size and tensor.ndim and tensor.dtype == np.float32:
                     rows = _rows(tensor, axes[name])
                     if name not in statistics:
-                        statistics[name] = Statistics(rows, name in correlate)
+                        keep_peaks = axes[name] == -1 and rows.shape[1] % rotation.SIZE == 0
+                        statistics[name] = Statistics(rows, name in correlate, keep_peaks)
                     statistics[name].add(rows)
     return statistics
 

@@ -1,8 +1,8 @@
 """Measure a candidate on the search samples: how much of the error budget it uses."""
 
-import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,18 +10,21 @@ from flows.job import Job
 from registry.bundle.evidence import Figures, Parity, Tolerance
 from registry.bundle.golden import Case, Sample
 from registry.evidence.evaluation import Scorer, score
-from registry.evidence.gates import Gate
-from registry.measuring.parity import row_errors, summarize
+from registry.evidence.gates import Gate, indices_by_kind
+from registry.measuring.parity import RowError, row_errors, summarize
+from registry.tasks.limits import PARITY_FIGURES
 from registry.tasks.runner import Runner
-from registry.tensors import Run
+from registry.tensors import Feeds, Outputs, Run
 
-# The held-out samples are other ones and often more, so their mean may be somewhat worse and their worst much so.
-_MEAN_MARGIN = 1.15
-_TAIL_MARGIN = 0.75
-_COUNT_MARGIN = 1.3  # changed decisions are few, so their count varies more than a mean
+FEWEST_SAMPLES = 4
+
+_FOLDS = 8  # a figure's spread between so many parts of the rows gives its standard error
+_LEAST_SPREAD = 0.3  # of one row's figure, relative to the mean
+_MOST_NOISE = 0.3  # relative; a wider margin would cost more than a second try at the gate does
+_UNLIKE_TRAFFIC = 1.05  # real inputs are never quite like the samples
+_FUTURE_ROWS = 1000  # the worst row's limit should hold for so many
+_AMPLIFIED = 3
 _MOST_METRIC_SHARE = 4  # a metric moves in steps, so a large share says little about how far off a plan is
-
-Share = tuple[float, float]  # of one limit: what is used, and what to expect on held-out samples
 
 
 @dataclass(frozen=True)
@@ -43,9 +46,17 @@ class Fidelity:
     parity: Parity
     share: float
     expected_share: float  # with the margin for samples not yet seen
+    tightest: str  # the figure that uses that share
     hardest: tuple[int, ...]  # the samples, worst first
     agreement: Figures | None = None
     metric_fell: bool = False  # it met every other limit, and not the metric's
+
+
+@dataclass(frozen=True)
+class _Share:
+    figure: str
+    used: float
+    expected: float
 
 
 def search_limits(job: Job, tolerance: Tolerance, samples: Sequence[Sample]) -> SearchLimits:
@@ -54,16 +65,14 @@ def search_limits(job: Job, tolerance: Tolerance, samples: Sequence[Sample]) -> 
     return SearchLimits(samples, gate, job.search_cases, job.runner_with, metric, score(metric, job.reference))
 
 
-def reference_samples(job: Job, budget: float) -> list[Sample]:
-    """The search samples with the checkpoint's outputs: as many as fit in a tenth of the budget, and at least four."""
+def reference_samples(job: Job, most: int = FEWEST_SAMPLES, known: Sequence[Sample] = ()) -> list[Sample]:
+    """Up to `most` search samples with the checkpoint's outputs. `known` is what an earlier call returned."""
     if job.search_calls:
         return list(job.search_calls)
-    samples: list[Sample] = []
-    deadline = time.monotonic() + budget / 10
-    for index in np.random.default_rng(0).permutation(len(job.search)):
-        if len(samples) >= 4 and time.monotonic() > deadline:
-            break
-        samples.append(Sample(job.search[index], job.reference(job.search[index])))
+    samples = list(known)
+    for index in np.random.default_rng(0).permutation(len(job.search))[len(known) : most]:
+        kind = job.search_kinds[index] if index < len(job.search_kinds) else ""
+        samples.append(Sample(job.search[index], job.reference(job.search[index]), kind=kind))
     return samples
 
 
@@ -72,19 +81,25 @@ def fidelity_of(run: Run, limits: SearchLimits) -> Fidelity:
     samples, gate = limits.samples, limits.gate
     outputs = [run(sample.inputs) for sample in samples]
     errors = row_errors([sample.outputs for sample in samples], outputs)
+    shares = _call_shares(gate, samples, outputs, errors)
+    for kind, indices in indices_by_kind(samples).items():
+        own = [samples[index] for index in indices], [outputs[index] for index in indices]
+        for found in _call_shares(gate.for_one_kind(), *own, [row for row in errors if row.sample in indices]):
+            shares.append(replace(found, figure=f"{found.figure} on {kind}"))
     parity = summarize(errors)
-    agreement = gate.judge_calls(samples, outputs, parity).agreement
-    shares = _parity_shares(parity, gate.tolerance)
-    if limits.cases and limits.runner_with and gate.limits_answers and all(used <= 1 for used, _ in shares):
+    agreement = gate.judge_together(samples, outputs, parity).agreement
+    if limits.cases and limits.runner_with and gate.limits_answers and all(found.used <= 1 for found in shares):
         answers = gate.task.answer(limits.runner_with(run), [case.item for case in limits.cases])
         agreement = gate.judge_cases(limits.cases, answers).agreement
-    if agreement:
-        shares += _answer_shares(agreement, gate)
-    share, expected_share = np.max(shares or [(0, 0)], axis=0)
-    by_metric = _metric_share(run, limits) if limits.metric and share <= 1 else 0
+        shares += _answer_shares(gate, [case.answer for case in limits.cases], answers)
+    by_metric = 0.0
+    if limits.metric and all(found.used <= 1 for found in shares):
+        by_metric = _metric_share(run, limits)
+    shares.append(_Share("the metric", by_metric, by_metric))
+    tightest = max(shares, key=lambda found: found.expected)
     hardest = tuple(dict.fromkeys(row.sample for row in sorted(errors, key=lambda row: -row.rel_l2)))
-    share, expected_share = float(max(share, by_metric)), float(max(expected_share, by_metric))
-    return Fidelity(parity, share, expected_share, hardest, agreement, metric_fell=by_metric > 1)
+    used = max(found.used for found in shares)
+    return Fidelity(parity, used, tightest.expected, tightest.figure, hardest, agreement, metric_fell=by_metric > 1)
 
 
 def _metric_share(run: Run, limits: SearchLimits) -> float:
@@ -93,33 +108,71 @@ def _metric_share(run: Run, limits: SearchLimits) -> float:
     return min(drop / max(limits.gate.tolerance.metric_drop or 0, 1e-30), _MOST_METRIC_SHARE)
 
 
-def _answer_shares(found: Figures, gate: Gate) -> list[Share]:
-    shares = []
-    for name, value in found:
-        limit, figure = gate.tolerance.limits.get(name), gate.task.figures[name]
-        if limit is None:
-            continue
-        if figure.higher_is_better:
-            share, margin = (1 - value) / max(1 - limit, 1e-6), _COUNT_MARGIN
-        else:
-            share, margin = value**2 / max(limit**2, 1e-30), _MEAN_MARGIN + _TAIL_MARGIN * figure.of_every_row
-        shares.append((share, share * margin))
+def _call_shares(
+    gate: Gate, samples: Sequence[Sample], outputs: Sequence[Outputs], errors: Sequence[RowError]
+) -> list[_Share]:
+    """The shares of parity's limits, and of the answers' where one call holds them whole."""
+    folds = [summarize(errors[start::_FOLDS]).model_dump() for start in range(min(_FOLDS, len(errors)))]
+    found, shares = summarize(errors).model_dump(), []
+    for name in PARITY_FIGURES:
+        if name in gate.tolerance.limits:
+            shares.append(_share(gate, name, found, folds, len(errors)))
+    if gate.task.answers_in is None or not gate.limits_answers:
+        return shares
+    expected = gate.answers_in(samples, [sample.outputs for sample in samples])
+    # A few hundred decisions hold one or two that changed, which says little. Larger errors, in both directions,
+    # change several times as many, in proportion.
+    amplified = []
+    for factor in (_AMPLIFIED, -_AMPLIFIED):
+        louder = [_amplified(sample.outputs, got, factor) for sample, got in zip(samples, outputs, strict=True)]
+        amplified += gate.answers_in(samples, louder)
+    counts = {name for name, figure in gate.task.figures.items() if figure.higher_is_better}
+    shares += _answer_shares(gate, expected, gate.answers_in(samples, outputs), gate.task.figures.keys() - counts)
+    for count in _answer_shares(gate, expected * 2, amplified, counts):
+        shares.append(_Share(count.figure, count.used / _AMPLIFIED**2, count.expected / _AMPLIFIED**2))
     return shares
 
 
-def _parity_shares(parity: Parity, tolerance: Tolerance) -> list[Share]:
-    shares = []
-    for field in Parity.model_fields:
-        limit = getattr(tolerance, field)
-        if limit is None:
-            continue
-        error = _squared(field, getattr(parity, field))
-        mean = _squared(field, getattr(parity, field.replace("worst", "mean"))) if field != "max_abs" else 0
-        allowed = max(_squared(field, limit), 1e-30)
-        shares.append((error / allowed, (error * _MEAN_MARGIN + (error - mean) * _TAIL_MARGIN) / allowed))
-    return shares
+def _amplified(expected: Feeds, got: Outputs, factor: float) -> Outputs:
+    outputs = {}
+    for name, want in expected.items():
+        outputs[name] = got[name]
+        if want.dtype.kind == "f":
+            with np.errstate(invalid="ignore"):  # infinities
+                outputs[name] = want + factor * np.nan_to_num(got[name] - want)
+    return outputs
 
 
-def _squared(field: str, value: float) -> float:
-    """The value as a squared error. One minus a cosine already grows as the square of a small error."""
-    return 1 - value if "cosine" in field else value**2
+def _answer_shares(
+    gate: Gate, expected: Sequence[object], got: Sequence[object], only: Collection[str] | None = None
+) -> list[_Share]:
+    names = [name for name in gate.task.figures if name in gate.tolerance.limits and (only is None or name in only)]
+    if not names:
+        return []
+    found, folds = gate.task.compare(expected, got), []
+    for start in range(min(_FOLDS, len(expected))):
+        folds.append(gate.task.compare(expected[start::_FOLDS], got[start::_FOLDS]))
+    return [_share(gate, name, found, folds, len(expected)) for name in names if name in found]
+
+
+def _share(
+    gate: Gate, name: str, found: Mapping[str, float], folds: Sequence[Mapping[str, float]], rows: int
+) -> _Share:
+    """A mean's margin is its standard error. The worst row's is how much worse the worst of many more would be."""
+    figure = gate.figures[name]
+    power = 1 if "cosine" in name else 2  # one minus a cosine already grows as the square of a small error
+
+    def error(value: float) -> float:
+        return max(1 - value if figure.higher_is_better else value, 0)
+
+    own, allowed = error(found[name]) ** power, max(error(gate.tolerance.limits[name]) ** power, 1e-30)
+    if figure.of_every_row or name.endswith("_worst"):
+        mean = error(found.get(name.replace("_worst", "_mean"), found[name])) ** power if name != "max_abs" else 0
+        # In an exponential tail, the worst of n lies above the mean by about the logarithm of n.
+        growth = max(math.log(_FUTURE_ROWS) / math.log(max(rows, 16)), 1)
+        expected = mean + (own - mean) * growth
+    else:
+        errors = [error(fold[name]) for fold in folds if name in fold] or [0]
+        noise = float(np.std(errors) / max(np.mean(errors), 1e-30)) / math.sqrt(max(len(errors) - 1, 1))
+        expected = own * (1 + min(max(noise, _LEAST_SPREAD / math.sqrt(rows)), _MOST_NOISE)) ** power
+    return _Share(figure.label, own / allowed, expected * _UNLIKE_TRAFFIC / allowed)

@@ -1,13 +1,12 @@
 """Build the int8 variant: by the search, or by a named scheme."""
 
-import tempfile
-import time
-from pathlib import Path
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
 
-from flows.builder_options import EVERY_OPERATOR, SEARCH, QuantizeOptions
+from flows.builder_options import EVERY_OPERATOR, SEARCH
 from flows.graph import onnx_files
 from flows.graph.conv1d import use_2d_convolutions
 from flows.graph.first_token import keep_first_token
@@ -20,27 +19,37 @@ from flows.job import Build, Built, Job
 from flows.prepare.axes import BATCH
 from flows.progress import log
 from flows.variants.quantize import schemes
+from flows.variants.quantize.budget import Budget
 from flows.variants.quantize.calibrated import Calibrated, Plan, calibrate
+from flows.variants.quantize.costs import slower_on
 from flows.variants.quantize.equalize import equalize
-from flows.variants.quantize.fidelity import reference_samples, search_limits
+from flows.variants.quantize.fidelity import FEWEST_SAMPLES, reference_samples, search_limits
 from flows.variants.quantize.rescaled import gated, rescaled_samples, wide_calibration
 from flows.variants.quantize.rewrite import write_plan
 from flows.variants.quantize.search import Search, Trial
+from flows.variants.quantize.weights import is_rotated
 from registry.bundle.coverage import guarded_place
 from registry.bundle.evidence import Candidate
 
 _LISTED_LAYERS = 10
-_FIRST_TOKEN_SAMPLES = 4  # on which that rewrite is checked
+_MOST_TRIES = 3  # at the gate. Each spends some of the evaluation samples' independence
 
 
 def build_int8(build: Build) -> Built:
-    return gated(build, _build(build))
+    return _first_to_hold(build, _build(build))
+
+
+def _first_to_hold(build: Build, built: Built) -> Built:
+    """Climb the ladder for as long as a step fails on rescaled inputs."""
+    built = gated(build, built)
+    if built.wrong and built.more_exact:
+        return built.more_exact(built.reason) or built
+    return built
 
 
 def _build(build: Build) -> Built:
     """Write folder/model.onnx. Only the calibration and search samples are looked at."""
     onnx, folder, job, threads, options = build.parent, build.folder, build.job, build.threads, build.options.quantize
-    deadline = time.monotonic() + options.budget
     path = folder / "model.onnx"
     if options.recipe == EVERY_OPERATOR:
         if any(guarded_place(node.name) for node in onnx_files.load(onnx).graph):
@@ -53,9 +62,9 @@ def _build(build: Build) -> Built:
     if not find_layer_groups(model):
         return Built(None, reason=NOTHING_TO_QUANTIZE)
     searching = options.recipe == SEARCH
-    samples = reference_samples(job, options.budget)
-    model, fusions = fuse(model, job.trace, samples, threads)
-    model, spared = checked_rewrite(model, keep_first_token, samples[:_FIRST_TOKEN_SAMPLES], threads)
+    samples = reference_samples(job)
+    model, fusions = fuse(model, job.trace, samples[:FEWEST_SAMPLES], threads)
+    model, spared = checked_rewrite(model, keep_first_token, samples[:FEWEST_SAMPLES], threads)
     log.info("  calibrating on %d samples", len(job.calibration))
     correlate = searching or schemes.SCHEMES[options.recipe].smoothquant
     if correlate:
@@ -75,33 +84,59 @@ def _build(build: Build) -> Built:
         is_long = any(axis.opt >= LONG for axis in job.signature.axes.values())  # else the choice would cost time
         return use_flash_attention(written) if is_long else written
 
-    def settings_of(name: str, plan: Plan) -> dict[str, Any]:
-        kernels = count_kernels(path, LEAN_CONFIG, job.trace, threads)
-        return {"recipe": name, **_plan_settings(calibrated, plan), "fusions": fusions | spared, **kernels}
-
     if not searching:
         plan = schemes.named_plan(calibrated, options.recipe, options.range_method)
         if not plan.modes:
             return Built(None, reason=f"{options.recipe} int8 does not quantize convolutions; try static")
         onnx_files.save(write(plan), path)
-        return Built(path, settings_of(options.recipe, plan), session_config=LEAN_CONFIG)
+        return _described(build, calibrated, options.recipe, plan, fusions | spared)
 
-    with tempfile.TemporaryDirectory(prefix="ortship-", dir=folder.parent, ignore_cleanup_errors=True) as scratch:
-        limits, rescaled = search_limits(job, build.tolerance, samples), rescaled_samples(build, job.search)
-        search = Search(
-            calibrated, limits, rescaled, job.typical, write, _takes_batches(job), options, Path(scratch), deadline
-        )
-        best = search.run()
-        if best.fidelity is None:
-            return Built(None, reason=f"no candidate ran: {best.failure}")
-        for file in best.model.parent.iterdir():
-            file.replace(folder / file.name)
-    settings = settings_of(best.name, best.plan) | _search_settings(search, options)
-    candidates = [_candidate(trial, chosen=trial is best) for trial in search.trials]
-    reason = _shortfall(search, best)
-    if not reason and job.search_saw_metric and any(t.fidelity and t.fidelity.metric_fell for t in search.trials):
-        reason = "the metric chose among the candidates, which flatters its score: give the recipe a search_metric"
-    return Built(path, settings, reason, LEAN_CONFIG, candidates)
+    budget = Budget(calibrated, options.budget)
+    limits = search_limits(job, build.tolerance, reference_samples(job, budget.samples, samples))
+    rescaled = rescaled_samples(build, job.search)
+    search = Search(calibrated, limits, rescaled, job.typical, write, _takes_batches(job), options, budget, path)
+    best = search.run()
+    if best.fidelity is None:
+        path.unlink()
+        return Built(None, reason=f"no candidate ran: {best.failure}")
+    return _offered(build, search, best, fusions | spared, refused={})
+
+
+def _described(build: Build, calibrated: Calibrated, name: str, plan: Plan, fusions: Mapping[str, int]) -> Built:
+    """The plan that the folder holds."""
+    path = build.folder / "model.onnx"
+    kernels = count_kernels(path, LEAN_CONFIG, build.job.trace, build.threads)
+    if rotations := sum(map(is_rotated, plan.modes.values())):  # they are products, but not the model's own
+        kernels |= {"rotations": rotations, "float_matmuls": max(kernels.get("float_matmuls", 0) - rotations, 0)}
+    settings = {"recipe": name, **_plan_settings(calibrated, plan), "fusions": fusions, **kernels}
+    return Built(path, settings, session_config=LEAN_CONFIG, slower_on=slower_on(calibrated, plan))
+
+
+def _offered(
+    build: Build, search: Search, chosen: Trial, fusions: Mapping[str, int], refused: Mapping[int, str]
+) -> Built:
+    """One step of the ladder. `refused` has the gate's reason for each earlier step, by its place among the trials."""
+
+    place, tries = search.trials.index(chosen), len(refused) + 1
+
+    def more_exact(why: str) -> Built | None:
+        trial = search.more_exact(chosen)
+        if trial is None:
+            return None
+        return _first_to_hold(build, _offered(build, search, trial, fusions, {**refused, place: why}))
+
+    built = _described(build, search.calibrated, chosen.name, chosen.plan, fusions)
+    earlier = f"try {tries} at the gate, which failed each less exact candidate" if refused else ""
+    candidates = []
+    for index, trial in enumerate(search.trials):
+        candidates.append(_candidate(trial, trial is chosen, refused.get(index)))
+    return replace(
+        built,
+        settings={**built.settings, **_search_settings(search), "gate_tries": tries},
+        reason="; ".join(filter(None, (_remark(build.job, search, chosen), earlier))),
+        candidates=candidates,
+        more_exact=more_exact if tries < _MOST_TRIES else None,
+    )
 
 
 def _takes_batches(job: Job) -> bool:
@@ -124,9 +159,9 @@ def _plan_settings(calibrated: Calibrated, plan: Plan) -> dict[str, Any]:
     }
 
 
-def _search_settings(search: Search, options: QuantizeOptions) -> dict[str, Any]:
-    seconds = time.monotonic() - search.deadline + options.budget
-    settings: dict[str, Any] = {"search_seconds": round(seconds, 1), "search_cut_short": search.cut_short}
+def _search_settings(search: Search) -> dict[str, Any]:
+    budget = search.budget
+    settings: dict[str, Any] = {"search_seconds": round(budget.spent, 1), "search_cut_short": budget.ran_out}
     errors = {group: max(by_mode.values()) for group, by_mode in search.sensitivity.items()}
     total = sum(errors.values())
     if total:
@@ -135,9 +170,10 @@ def _search_settings(search: Search, options: QuantizeOptions) -> dict[str, Any]
     return settings
 
 
-def _candidate(trial: Trial, chosen: bool) -> Candidate:
+def _candidate(trial: Trial, chosen: bool, refusal: str | None) -> Candidate:
     fidelity = trial.fidelity
     near = fidelity is not None and fidelity.share <= 1 < fidelity.expected_share
+    note = "within the limits, but with no margin" if near else trial.failure
     return Candidate(
         name=trial.name,
         parity=fidelity.parity if fidelity else None,
@@ -146,12 +182,15 @@ def _candidate(trial: Trial, chosen: bool) -> Candidate:
         size=trial.size,
         meets_bar=trial.expected_share <= 1 or (near and chosen),
         chosen=chosen,
-        note="within the limits, but with no margin" if near else trial.failure,
+        note=f"it failed the gate: {refusal}" if refusal else note,
     )
 
 
-def _shortfall(search: Search, best: Trial) -> str:
-    if best.fidelity and best.fidelity.share <= 1:
-        return ""
-    advice = "raise --int8-budget or int8_budget=" if search.cut_short else "loosen int8's tolerance to serve it"
-    return f"none of {len(search.trials)} candidates met the limits in the search, and this is the nearest: {advice}"
+def _remark(job: Job, search: Search, chosen: Trial) -> str:
+    if chosen.fidelity and chosen.fidelity.share > 1:
+        count, ran_out = len(search.trials), search.budget.ran_out
+        advice = "raise --int8-budget or int8_budget=" if ran_out else "loosen int8's tolerance to serve it"
+        return f"none of {count} candidates met the limits in the search, and this is the nearest: {advice}"
+    if job.search_saw_metric and any(trial.fidelity and trial.fidelity.metric_fell for trial in search.trials):
+        return "the metric chose among the candidates, which flatters its score: give the recipe a search_metric"
+    return ""

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from itertools import chain
 
 import numpy as np
@@ -16,45 +15,37 @@ from flows.variants.quantize.costs import fp32_seconds, group_cost
 from flows.variants.quantize.fidelity import Fidelity
 from flows.variants.quantize.mixes import Mix, order_mixes
 from flows.variants.quantize.rewrite import Writer
-from flows.variants.quantize.weights import Mode
+from flows.variants.quantize.weights import Mode, unrotated
 from registry.bundle.golden import Sample
 from registry.measuring.parity import row_errors
 from registry.measuring.timer import TIE
 from registry.tensors import Feeds, Outputs
 
 Sensitivity = Mapping[LayerGroup, Mapping[Mode, float]]
+FinerModes = Callable[[LayerGroup, Mode], Sequence[Mode]]
 
-_SHARE_OF_TIME = 0.3  # the rest is for the candidates that the ranking suggests
 _SWITCHES = "ortship_switches"
 _PROBE_SECONDS = 0.15  # of samples for each measurement, where they are that quick
 _PROBED_SAMPLES = range(2, 17)
-_SLOWDOWN = 3  # of a switchable graph, which computes every layer group twice, on a modest core
-_MOST_ATTEMPTS = 6
-_NEAR_ENOUGH = 0.9  # of the error budget: so little room is left that a cheaper plan would gain nothing
+_SLOWDOWN = 2  # of a switchable graph, which computes every layer group twice
+_MOST_ATTEMPTS = 4
+_NEAR_ENOUGH = 0.7  # of the error budget: so little room is left that a cheaper plan would gain next to nothing
 
 
-def mix_precisions(
+def measure_sensitivity(
     calibrated: Calibrated,
     plans: Sequence[Plan],
     write: Writer,
     samples: Sequence[Sample],
     fidelity: Fidelity,
-    budget: float,
-    attempt: Callable[[Plan], float | None],
-    finer_modes: Sequence[Mode] = (),
+    seconds: float,
 ) -> Sensitivity:
-    """Measure each layer group's sensitivity under each plan, and attempt mixes from `plans[0]`, which has `fidelity`.
-
-    `attempt` measures a plan's share of the error budget, or returns None when time is up.
-    """
+    """Each layer group's error under each plan. `fidelity` is that of the first plan."""
     inputs = _hard_and_ordinary(samples, fidelity)
     sensitivity: dict[LayerGroup, dict[Mode, float]] = {}
-    seconds = budget * _SHARE_OF_TIME / len(plans)
     for plan in plans:
-        for group, error in group_errors(calibrated, plan, write, inputs, seconds).items():
+        for group, error in group_errors(calibrated, plan, write, inputs, seconds / len(plans)).items():
             sensitivity.setdefault(group, {})[plan.mode(group)] = error
-    mixes = _mixes_from(calibrated, plans[0], sensitivity, finer_modes)
-    _find_cheapest(mixes, fidelity.expected_share, lambda mix: attempt(replace(plans[0], modes=mix.choices)))
     return sensitivity
 
 
@@ -62,7 +53,9 @@ def _hard_and_ordinary(samples: Sequence[Sample], fidelity: Fidelity) -> list[Fe
     """The inputs, by turns from the worst and the middle: there are limits on the worst row and on the mean."""
     order = fidelity.hardest
     turns = chain.from_iterable(zip(order, order[len(order) // 2 :], strict=False))
-    return [samples[index].inputs for index in dict.fromkeys([*turns, *order])]
+    ordered = [samples[index] for index in dict.fromkeys([*turns, *order])]
+    large = 2 * np.mean([sample.size for sample in samples])  # these come last, since each is run many times
+    return [sample.inputs for sample in sorted(ordered, key=lambda sample: bool(sample.size > large))]
 
 
 def group_errors(
@@ -105,44 +98,45 @@ def _switchable(calibrated: Calibrated, plan: Plan, write: Writer) -> ir.Model:
     return editor.finish()
 
 
-def _find_cheapest(mixes: Sequence[Mix[Mode]], share: float, attempt: Callable[[Mix[Mode]], float | None]) -> None:
-    """Close in on the first mix that passes. `share` is the first's; each result corrects the next prediction."""
+def find_cheapest(mixes: Sequence[Mix[Mode]], share: float, attempt: Callable[[Mix[Mode]], float]) -> None:
+    """Close in on the first mix that passes. `share` is the first's; each result corrects the next prediction.
+
+    `attempt` measures a mix's share of the error budget, which is infinite where it could not.
+    """
     failing, passing, last = 0, len(mixes), 0
     for _ in range(_MOST_ATTEMPTS):
         if passing - failing <= 1 or (passing < len(mixes) and mixes[passing].cost < mixes[failing].cost * TIE):
             return
         allowed = (1 + _NEAR_ENOUGH) / 2 * mixes[last].error / max(share, 1e-9)
         last = next((index for index in range(failing + 1, passing) if mixes[index].error <= allowed), passing - 1)
-        measured = attempt(mixes[last])
-        if measured is None or _NEAR_ENOUGH < measured <= 1:
+        share = attempt(mixes[last])
+        if math.isinf(share) or _NEAR_ENOUGH < share <= 1:
             return
-        share = measured
         if share <= 1:
             passing = last
         else:
             failing = last
 
 
-def _mixes_from(
-    calibrated: Calibrated, base: Plan, sensitivity: Sensitivity, finer_modes: Sequence[Mode]
+def mixes_from(
+    calibrated: Calibrated, base: Plan, sensitivity: Sensitivity, finer_modes: FinerModes | None = None
 ) -> list[Mix[Mode]]:
-    """The way from `base` towards fp32, for as long as some layer group is in integers."""
-    errors, costs = {}, {}
-    for group in base.modes:
-        errors[group] = _errors(calibrated, group, sensitivity[group], finer_modes)
+    """The way from `base` towards fp32, for as long as some product is in integers."""
+    errors: dict[LayerGroup, dict[Mode, float]] = {}
+    costs = {}
+    for group, mode in base.modes.items():
+        errors[group] = {"fp32": 0.0, **sensitivity[group]}
+        if finer_modes and base.smoothquant:
+            for finer in finer_modes(group, mode):
+                errors[group].setdefault(finer, _predicted(calibrated, group, sensitivity[group], finer))
         costs[group] = {mode: group_cost(calibrated, group, mode) for mode in errors[group]}
-    return [mix for mix in order_mixes(base.modes, errors, costs) if set(mix.choices.values()) != {"fp32"}]
+    products = [group for group in base.modes if group.kind != "table"] or list(base.modes)
+    mixes = order_mixes(base.modes, errors, costs)
+    return [mix for mix in mixes if any(mix.choices[group] != "fp32" for group in products)]
 
 
-def _errors(
-    calibrated: Calibrated, group: LayerGroup, measured: Mapping[Mode, float], finer_modes: Sequence[Mode]
-) -> dict[Mode, float]:
-    """A mode that was not measured gets the last measured error, scaled as the group's expected error changes."""
-    errors: dict[Mode, float] = {"fp32": 0.0}
-    last = list(measured)[-1]
-    has_finer = group.kind == "dense" and last != "blockwise"
-    expected = calibrated.smoothing(group, last, smoothquant=True).error if has_finer else 0
-    if expected > 0:
-        for mode in finer_modes:
-            errors[mode] = measured[last] * calibrated.smoothing(group, mode, smoothquant=True).error / expected
-    return {**errors, **measured}
+def _predicted(calibrated: Calibrated, group: LayerGroup, measured: Mapping[Mode, float], mode: Mode) -> float:
+    """A measured error, scaled as the group's expected error changes. Only a static range is like another."""
+    like = next(iter(measured)) if unrotated(mode) == "static" else list(measured)[-1]
+    known = calibrated.smoothing(group, like, smoothquant=True).error
+    return measured[like] * calibrated.smoothing(group, mode, smoothquant=True).error / max(known, 1e-30)

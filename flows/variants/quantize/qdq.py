@@ -1,6 +1,7 @@
 """Build the symmetric QDQ variant that TensorRT turns into an int8 engine."""
 
-import time
+import math
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -11,9 +12,11 @@ from flows.graph.layer_groups import NOTHING_TO_QUANTIZE, LayerGroup, find_layer
 from flows.graph.sessions import running
 from flows.job import Build, Built
 from flows.progress import log
+from flows.variants.quantize.budget import Budget
 from flows.variants.quantize.calibrated import Calibrated, Plan, calibrate
+from flows.variants.quantize.costs import plan_cost
 from flows.variants.quantize.fidelity import Fidelity, reference_samples, search_limits
-from flows.variants.quantize.mixing import mix_precisions
+from flows.variants.quantize.mixing import find_cheapest, measure_sensitivity, mixes_from
 from flows.variants.quantize.rescaled import every_sample, fidelity_with, gated, rescaled_samples, wide_calibration
 from flows.variants.quantize.rewrite import dequantized_kernel, repeat_relu, round_trip, write_plan
 from flows.variants.quantize.schemes import count_modes, uniform_plan
@@ -28,7 +31,6 @@ def build_qdq(build: Build) -> Built:
     The most sensitive layers stay in fp32 until the search samples meet the limits.
     """
     options = build.options.quantize
-    deadline = time.monotonic() + options.budget
     model = onnx_files.load(build.parent)
     groups = [group for group in find_layer_groups(model) if group.kind != "table"]
     calibrated = calibrate(model, groups, wide_calibration(build), build.threads)
@@ -37,7 +39,7 @@ def build_qdq(build: Build) -> Built:
     # A layer that gets no static range on the CPU, because it sees few rows, has little to gain on a GPU.
     modes = uniform_plan(calibrated, "static", True, options.range_method).modes
     plan = Plan({group: mode for group, mode in modes.items() if mode == "static"}, method=options.range_method)
-    plan = _meet_limits(build, calibrated, plan, deadline)
+    plan = _meet_limits(build, calibrated, plan)
     path = build.folder / "model.onnx"
     onnx_files.save(_write(calibrated, plan), path)
     layers = count_modes(calibrated.groups, plan)
@@ -45,29 +47,32 @@ def build_qdq(build: Build) -> Built:
     return gated(build, Built(path, settings, session_config=_AS_WRITTEN))
 
 
-def _meet_limits(build: Build, calibrated: Calibrated, base: Plan, deadline: float) -> Plan:
+def _meet_limits(build: Build, calibrated: Calibrated, base: Plan) -> Plan:
     """The plan that meets the limits, or else the nearest. The CPU's times say nothing of an engine's."""
-    job, budget = build.job, build.options.quantize.budget
-    limits = search_limits(job, build.tolerance, reference_samples(job, budget))
+    job, budget = build.job, Budget(calibrated, build.options.quantize.budget)
+    limits = search_limits(job, build.tolerance, reference_samples(job, budget.samples))
     rescaled = rescaled_samples(build, job.search)
     samples = [*limits.samples, *every_sample(rescaled)]
     tried: list[tuple[Plan, Fidelity]] = []
 
-    def attempt(plan: Plan) -> float | None:
-        if tried and time.monotonic() > deadline:
-            return None
+    def attempt(plan: Plan) -> float:
+        if tried and not budget.allows():
+            return math.inf
         with running(_write(calibrated, plan), calibrated.threads, _AS_WRITTEN) as run:
             fidelity = fidelity_with(rescaled, run, limits)
+        budget.spend_on_trial(Plan({}), len(samples))  # a CPU runs these operators in fp32
         tried.append((plan, fidelity))
         layers = count_modes(calibrated.groups, plan)["static"]
         log.info("  %d layers in int8: worst relative L2 %.3g", layers, fidelity.parity.rel_l2_worst)
         return fidelity.expected_share
 
-    attempt(base)
-    first = tried[0][1]
-    if first.expected_share > 1:
-        mix_precisions(calibrated, [base], _write_group, samples, first, budget, attempt)
-    return min(tried, key=lambda item: (max(item[1].expected_share, 1), -len(item[0].modes)))[0]
+    share = attempt(base)
+    if share > 1:
+        seconds = budget.take_for_ranking()
+        sensitivity = measure_sensitivity(calibrated, [base], _write_group, samples, tried[0][1], seconds)
+        mixes = mixes_from(calibrated, base, sensitivity)
+        find_cheapest(mixes, share, lambda mix: attempt(replace(base, modes=mix.choices)))
+    return min(tried, key=lambda item: (max(item[1].expected_share, 1), plan_cost(calibrated, item[0])))[0]
 
 
 def _write(calibrated: Calibrated, plan: Plan) -> ir.Model:

@@ -70,12 +70,13 @@ def fidelity_with(rescaled: Rescaled, run: Run, limits: SearchLimits) -> Fidelit
     """The shares are the worst of any change. `hardest` counts on from the search samples into `every_sample`."""
     fidelity, start = fidelity_of(run, limits), len(limits.samples)
     gate = replace(limits.gate, tolerance=_worst_row_limits(limits.gate.tolerance))
-    for samples in rescaled.values():
+    for change, samples in rescaled.items():
         found = fidelity_of(run, replace(limits, samples=samples, gate=gate, cases=(), metric=None))
         fidelity = replace(fidelity, share=max(fidelity.share, found.share))
         if found.expected_share > fidelity.expected_share:
             hardest = (start + found.hardest[0], *fidelity.hardest)
             fidelity = replace(fidelity, expected_share=found.expected_share, hardest=hardest)
+            fidelity = replace(fidelity, tightest=f"{found.tightest} on inputs that are {change}")
         start += len(samples)
     return fidelity
 

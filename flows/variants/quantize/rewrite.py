@@ -7,10 +7,11 @@ import onnx_ir as ir
 
 from flows.graph.editor import MICROSOFT, Editor, made_by, name_of, operands, opset_of
 from flows.graph.layer_groups import Layer, LayerGroup, after_relu
+from flows.variants.quantize import rotation
 from flows.variants.quantize.calibrated import Calibrated, Plan
 from flows.variants.quantize.calibration import Range
 from flows.variants.quantize.rounding import LIMIT
-from flows.variants.quantize.weights import BLOCK, IntegerLayer
+from flows.variants.quantize.weights import BLOCK, IntegerLayer, is_rotated, rotated_range, unrotated
 from registry.tensors import Array
 
 Writer = Callable[[Editor, Calibrated, Plan, LayerGroup], list[ir.Value]]
@@ -38,12 +39,19 @@ def write_group(editor: Editor, calibrated: Calibrated, plan: Plan, group: Layer
         if is_lone_row and group.channels % BLOCK == 0 and opset_of(editor.model) >= _AXES_AS_INPUTS_OPSET:
             return _in_two_parts(editor, x, integers)
         return [_blockwise(editor, x, layer, layer.bias) for layer in integers]
-    if mode == "per-token":
+    if is_rotated(mode):
+        blocks = editor.op("MatMul", editor.op("Reshape", x, np.array([-1, rotation.SIZE])), rotation.MATRIX)
+        x = editor.op("Reshape", blocks, editor.op("Shape", x), allowzero=1)
+    if unrotated(mode) == "per-token":
         return _per_token(editor, x, integers, smoothing.zero_point)
-    if mode == "dynamic":
+    if unrotated(mode) == "dynamic":
         quantized, scale, zero = editor.node("DynamicQuantizeLinear", [x], outputs=3).outputs
     else:
-        scale, zero = map(editor.constant, calibrated.ranges(plan.smoothquant, plan.method)[group.input].unsigned())
+        if is_rotated(mode):
+            whole = rotated_range(calibrated.statistics[group.input], smoothing.divisors)
+        else:
+            whole = calibrated.ranges(plan.smoothquant, plan.method)[group.input]
+        scale, zero = map(editor.constant, whole.unsigned())
         quantized = editor.op("QuantizeLinear", x, scale, zero)
     return [_product(editor, quantized, scale, zero, layer, layer.bias) for layer in integers]
 

@@ -9,6 +9,7 @@ a third of a bit and no time. The usual 7-bit weights cost a whole bit, and the 
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.linalg import cholesky
 
 from registry.tensors import Array
 
@@ -24,12 +25,6 @@ class Feedback:
 
     order: Array  # the inputs, by their turn to be rounded
     shares: Array  # [turn, earlier turn]: how much of that earlier error this weight can undo
-    variance_left: Array  # of each input, after that
-
-    def smoothed(self, divisors: Array) -> "Feedback":
-        """The same for inputs that are divided first."""
-        by_turn = divisors[self.order]
-        return Feedback(self.order, self.shares * by_turn[:, None] / by_turn, self.variance_left / divisors**2)
 
 
 def column_scales(weights: Array, paired: bool = True) -> Array:
@@ -69,13 +64,11 @@ def error_feedback(covariance: Array, rows: int) -> Feedback:
     damping = 0.01 * variance + doubt * (variance + np.median(variance)) + max(0.001 * float(variance.mean()), 1e-20)
     order = np.argsort(-variance, kind="stable")
     backwards = order[::-1]
-    damped = covariance[np.ix_(backwards, backwards)].astype(np.float64)
+    damped = covariance.take(backwards, axis=0).take(backwards, axis=1)
     damped[np.diag_indices_from(damped)] += damping[backwards]
-    upper = np.linalg.cholesky(damped)[::-1, ::-1]
-    root = np.diagonal(upper)
-    left = np.empty(len(order), np.float32)
-    left[order] = root**2
-    return Feedback(order, np.ascontiguousarray((upper / root).T, np.float32), left)
+    # The matrix is symmetric, and its transpose is in the order that LAPACK works on in place.
+    upper = cholesky(damped.T, lower=True, overwrite_a=True, check_finite=False)[::-1, ::-1]
+    return Feedback(order, np.ascontiguousarray((upper / np.diagonal(upper)).T, np.float32))
 
 
 def round_with_feedback(weights: Array, scales: Array, feedback: Feedback, paired: bool = True) -> Array:

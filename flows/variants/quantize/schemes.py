@@ -12,10 +12,11 @@ import numpy as np
 
 from flows.graph.editor import opset_of
 from flows.graph.layer_groups import LayerGroup, alike
+from flows.variants.quantize import rotation
 from flows.variants.quantize.calibrated import Calibrated, Plan
 from flows.variants.quantize.costs import group_cost, plan_cost
 from flows.variants.quantize.rewrite import PER_TOKEN_OPSET
-from flows.variants.quantize.weights import Mode
+from flows.variants.quantize.weights import ROTATED, Mode, unrotated
 from registry.errors import ExportError
 from registry.tensors import Feeds
 
@@ -33,6 +34,8 @@ SCHEMES = {
     "blockwise": Scheme("blockwise", smoothquant=True),
 }
 _SMALL = 0.01  # of a plan's cost
+_WORTH_A_ROTATION = 2.5  # the share of a layer group's error that it must remove, over the share of cost that it adds
+_MINOR_CONVOLUTIONS = 1.5  # how many times as costly a plan may get by leaving them in fp32
 
 
 def allows_per_token(calibrated: Calibrated) -> bool:
@@ -74,6 +77,42 @@ def without_small_layers(calibrated: Calibrated, plan: Plan) -> Plan:
             small.update(similar)
     modes = {group: mode for group, mode in plan.modes.items() if group not in small}
     return replace(plan, modes=modes) if any(group.kind != "table" for group in modes) else plan
+
+
+def with_rotations(calibrated: Calibrated, plan: Plan) -> Plan:
+    """Rotate the inputs whose few large values cause most of their error."""
+    modes = dict(plan.modes)
+    for group, mode in plan.modes.items():
+        if _can_rotate(group, mode):
+            plain, rotated = (calibrated.smoothing(group, one, smoothquant=True) for one in (mode, ROTATED[mode]))
+            added = group_cost(calibrated, group, ROTATED[mode]) / group_cost(calibrated, group, mode) - 1
+            if rotated.error < plain.error * (1 - _WORTH_A_ROTATION * added):
+                modes[group] = ROTATED[mode]
+    return replace(plan, modes=modes)
+
+
+def without_convolutions(calibrated: Calibrated, plan: Plan) -> Plan | None:
+    """The plan with its convolutions in fp32, where dense layers do most of the work, as in a speech encoder."""
+    plain = replace(plan, modes={group: mode for group, mode in plan.modes.items() if group.kind != "conv"})
+    is_minor = plan_cost(calibrated, plain) < _MINOR_CONVOLUTIONS * plan_cost(calibrated, plan)
+    return plain if plain != plan and is_minor and any(group.kind == "dense" for group in plain.modes) else None
+
+
+def finer_modes(calibrated: Calibrated, group: LayerGroup, mode: Mode) -> list[Mode]:
+    """The modes that may be more exact than `mode`, and are still faster than fp32."""
+    if group.kind != "dense" or mode == "blockwise":
+        return []
+    modes: list[Mode] = [unrotated(mode)]
+    if allows_per_token(calibrated):
+        modes.append("per-token")
+    modes += [ROTATED[plain] for plain in modes if _can_rotate(group, plain)]
+    modes.append("blockwise")
+    least, most = (group_cost(calibrated, group, one) for one in (mode, "fp32"))
+    return [finer for finer in dict.fromkeys(modes) if least < group_cost(calibrated, group, finer) < most]
+
+
+def _can_rotate(group: LayerGroup, mode: Mode) -> bool:
+    return group.kind == "dense" and mode in ROTATED and group.channels % rotation.SIZE == 0
 
 
 def count_modes(groups: Sequence[LayerGroup], plan: Plan) -> dict[str, int]:

@@ -65,8 +65,9 @@ def built_in_sentences() -> Sentences:
     """Those of the built-in texts that are plain sentences, on many topics and in many scripts."""
     by_kind = built_in_texts()
     texts = (*by_kind["sentences"], *by_kind["other languages"])
-    summary = {"file": None, "encoding": "utf-8", "format": "lines", "column": None, "rows_without_text": 0}
-    return Sentences("the built-in set", texts, summary | {"sentences": len(texts), "sampled": len(texts), "first": None})
+    summary = {"file": None, "encoding": "utf-8", "format": "lines", "column": None}
+    counts = {"sentences": len(texts), "rows_without_text": 0, "sampled": len(texts)}
+    return Sentences("the built-in set", texts, summary | counts)
 
 
 def built_in_texts() -> dict[str, list[str]]:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from torch import nn
 
 from flows.builder_options import QuantizeOptions
@@ -10,6 +11,7 @@ from flows.prepare import prepare
 from flows.recipe import Recipe
 from flows.settings import Settings
 from registry.bundle.evidence import Tolerance
+from tests.support.building import bundle_of
 from tests.support.quantizing import normal, seeded
 
 
@@ -43,3 +45,26 @@ def test_a_graph_that_fails_is_left_as_its_parent(tmp_path, other, why):
     models = {"good": "int8/good/model.onnx", "other": "onnx/other/model.onnx"}
     assert {name: part.model for name, part in int8.parts.items()} == models
     assert {file.path for file in int8.files} == set(models.values())
+
+
+def test_a_near_miss_at_the_gate_is_followed_by_a_more_exact_candidate(tmp_path):
+    """The search steers by a metric that is always content, so only the gate sees how strict the real one is."""
+    module = seeded(lambda: nn.Sequential(nn.Embedding(50, 32), *(nn.Linear(32, 32) for _ in range(4))))
+    samples = [{"input": np.random.default_rng(seed).integers(50, size=(4, 16))} for seed in range(12)]
+    expected = module(torch.tensor(samples[0]["input"])).detach().numpy()
+
+    def closeness(run):
+        return -float(np.linalg.norm(run(samples[0])["output"] - expected))
+
+    def int8_within(drop):
+        tolerances = {"int8": Tolerance(metric_drop=drop)}
+        recipe = Recipe(module, samples, metric=closeness, search_metric=lambda run: 0, tolerances=tolerances)
+        (tmp_path / str(drop)).mkdir()
+        return bundle_of(tmp_path / str(drop), recipe, Settings(variants="int8", threads=1)).variants["int8"]
+
+    first = int8_within(100)
+    later = int8_within(0.9 * -first.evidence[0].metrics["score"])
+    assert (first.status, first.settings["gate_tries"], first.reason.count("try")) == ("passed", 1, 0)
+    assert (later.status, later.settings["gate_tries"]) == ("passed", 2) and "try 2 at the gate" in later.reason
+    refused, chosen = later.candidates
+    assert "it failed the gate: score fell" in refused.note and chosen.chosen and not refused.chosen

@@ -18,7 +18,7 @@ def test_statistics_of_uneven_batches_equal_those_of_the_whole():
         seen.add(batch)
     assert np.array_equal([seen.low, seen.high], [rows.min(axis=0), rows.max(axis=0)])
     np.testing.assert_allclose(seen.mean, rows.mean(axis=0, dtype=np.float64), rtol=1e-6)
-    np.testing.assert_allclose(seen.take_covariance(), np.cov(rows.T, bias=True), atol=1e-3)
+    np.testing.assert_allclose(seen.covariance(), np.cov(rows.T, bias=True), atol=1e-3)
     late = sum(row in rows[500:].tolist() for row in seen.reservoir.tolist())
     assert 0.35 < late / len(seen.reservoir) < 0.65
 

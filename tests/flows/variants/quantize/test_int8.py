@@ -27,7 +27,6 @@ def test_the_search_meets_the_limits_on_samples_that_it_never_saw(encoder, tmp_p
     assert not parity_failures(held_out_parity(built, job), LIMITS)
     (chosen,) = [candidate for candidate in built.candidates if candidate.chosen]
     assert chosen.meets_bar and chosen.size == built.model.stat().st_size < onnx.stat().st_size / 2
-    assert {"smoothquant", "static", "per-token"} <= {candidate.name for candidate in built.candidates}
     assert all(candidate.parity and candidate.latency_ms > 0 for candidate in built.candidates)
     assert (built.settings["integer_matmuls"], built.settings["int8_tables"], built.reason) == (6, 1, "")
     assert [path.name for path in tmp_path.rglob("*")] == ["int8", "model.onnx"]

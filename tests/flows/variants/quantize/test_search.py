@@ -1,3 +1,5 @@
+import time
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -8,7 +10,7 @@ from torch import nn
 from flows.builder_options import QuantizeOptions
 from flows.graph import flash
 from flows.graph.sessions import profile_kernels
-from flows.variants.quantize import int8, schemes, search
+from flows.variants.quantize import int8
 from registry.bundle.evidence import Tolerance
 from registry.evidence.gates import parity_failures
 from tests.support.building import int8_of
@@ -48,37 +50,59 @@ def build(model, folder, tolerance=LIMITS):
 
 
 def test_the_pick_is_the_same_whatever_the_clock_says(modulated, tmp_path, monkeypatch):
-    monkeypatch.setattr(search, "without_small_layers", lambda _, plan: plan)  # so that the layers have to be ranked
     tolerance, picks = Tolerance(rel_l2_worst=0.004), []
-    for name, times in ("slowing", count(1, 50)), ("quickening", count(1000, -50)):
-        monkeypatch.setattr(search, "time_in_rounds", lambda *_, times=times, **__: [[next(times)]])
-        built = build(modulated, tmp_path / name, tolerance)
+    for name, tick in ("idle", 0.001), ("busy", 1000):
+        with monkeypatch.context() as patch:
+            for clock in "monotonic", "perf_counter":
+                patch.setattr(time, clock, partial(next, count(1, tick)))
+            built = build(modulated, tmp_path / name, tolerance)
         picks.append(([candidate.name for candidate in built.candidates], built.model.read_bytes()))
     assert picks[0] == picks[1]
     assert built.settings["recipe"].startswith("mixed")
     assert not parity_failures(held_out_parity(built, modulated[1]), tolerance)
 
 
-def test_a_large_model_needs_one_candidate_and_keeps_its_small_layers_in_fp32(modulated, tmp_path, monkeypatch):
-    monkeypatch.setattr(search, "_QUICK_CALL_SECONDS", 0)
-    monkeypatch.setattr(schemes, "_SMALL", 0.05)
+def test_the_first_candidate_to_pass_ends_the_search_and_the_ladder_has_two_more_steps(modulated, tmp_path):
     built = build(modulated, tmp_path)
-    assert [candidate.name for candidate in built.candidates] == ["dynamic, smoothed, small layers in fp32"]
-    assert built.settings["layers"] == {"blockwise": 1, "dynamic": 4, "fp32": 1}
+    assert [candidate.name.split(",")[0] for candidate in built.candidates] == ["dynamic"]
     assert built.settings["fusions"] == {"attention": 1, "norm": 1}
-    assert held_out_parity(built, modulated[1]).rel_l2_worst < 0.01
+    for tries in (2, 3):
+        error = held_out_parity(built, modulated[1]).rel_l2_mean
+        built = built.more_exact(f"reason {tries}")
+        assert held_out_parity(built, modulated[1]).rel_l2_mean < error and built.settings["gate_tries"] == tries
+    assert built.more_exact is None
+    notes = [candidate.note for candidate in built.candidates]
+    assert notes == ["it failed the gate: reason 2", "it failed the gate: reason 3", ""]
 
 
-def test_a_large_model_tries_nothing_cruder_than_a_plan_that_failed(modulated, tmp_path, monkeypatch):
-    monkeypatch.setattr(search, "_QUICK_CALL_SECONDS", 0)
-    monkeypatch.setattr(schemes, "_SMALL", 0.05)
-    first, *rest = build(modulated, tmp_path, Tolerance(rel_l2_worst=0.001)).candidates
-    assert not first.meets_bar and rest
-    assert not {"smoothquant", "dynamic, smoothed"} & {candidate.name for candidate in rest}
+class Spiky(nn.Module):
+    """As after a trained GELU, each row has a few large values, in any of its channels."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.down = nn.Embedding(500, 128), nn.Linear(128, 256)
+        self.table.weight.data **= 5
+
+    def forward(self, ids):
+        return self.down(self.table(ids))
+
+
+def test_a_spiky_input_is_rotated_and_its_rows_stay_independent(tmp_path):
+    model = exported(
+        tmp_path, seeded(Spiky), lambda seed: {"ids": np.random.default_rng(seed).integers(500, size=(4, 99))}
+    )
+    plain = int8_of(model[0], tmp_path / "plain", model[1], LIMITS, QuantizeOptions("smoothquant"))
+    built = build(model, tmp_path / "searched")
+    assert built.settings["layers"] == {"rotated static": 1}
+    assert held_out_parity(built, model[1]).rel_l2_mean < 0.7 * held_out_parity(plain, model[1]).rel_l2_mean
+    ids = model[1].evaluation[0]["ids"]
+    together, alone = (runner(built)({"ids": rows})["output"] for rows in (ids, ids[[0, 0, 0, 0]]))
+    np.testing.assert_array_equal(together[0], alone[0])
+    slow = int8_of(model[0], tmp_path / "slow", model[1], LIMITS, QuantizeOptions("blockwise"))
+    assert (built.slower_on, slow.slower_on) == ("", "a CPU without VNNI")
 
 
 def test_long_attention_drops_a_mask_that_hides_nothing(modulated, tmp_path, monkeypatch):
-    monkeypatch.setattr(search, "_QUICK_CALL_SECONDS", 0)
     plain = runner(build(modulated, tmp_path / "plain"))
     for module in flash, int8:
         monkeypatch.setattr(module, "LONG", 32)
