@@ -19,7 +19,7 @@ _MAX_AXIS = 2**31 - 1
 
 @dataclass(frozen=True)
 class QuantizeOptions:
-    """recipe: a named scheme, which skips the search. budget: seconds for the search. method: how ranges are set."""
+    """recipe: a named scheme, which skips the search. budget: its estimated seconds. method: how ranges are set."""
 
     recipe: str = SEARCH
     budget: float = 300.0

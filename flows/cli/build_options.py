@@ -96,7 +96,9 @@ def quantize_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Add the flags, and pass them on as `quantize=QuantizeOptions(...)`. An empty value means unset."""
 
     @option_with_default("--int8-recipe", _INT8.recipe, one_of(RECIPES), "A named one skips the search.")
-    @option_with_default("--int8-budget", _INT8.budget, POSITIVE, "Time for the int8 search.", "SECONDS")
+    @option_with_default(
+        "--int8-budget", _INT8.budget, POSITIVE, "Work for the int8 search, as estimated for one core.", "SECONDS"
+    )
     @option_with_default("--int8-method", _INT8.method, one_of(CALIBRATION_METHODS), "How calibration sets ranges.")
     @functools.wraps(command)
     def with_options(int8_recipe: str, int8_budget: float, int8_method: str, **others: Any) -> Any:

@@ -62,14 +62,20 @@ def test_the_pick_is_the_same_whatever_the_clock_says(modulated, tmp_path, monke
     assert not parity_failures(held_out_parity(built, modulated[1]), tolerance)
 
 
-def test_the_first_candidate_to_pass_ends_the_search_and_the_ladder_has_two_more_steps(modulated, tmp_path):
+def test_the_first_candidate_to_pass_ends_the_search(modulated, tmp_path):
     built = build(modulated, tmp_path)
     assert [candidate.name.split(",")[0] for candidate in built.candidates] == ["dynamic"]
     assert built.settings["fusions"] == {"attention": 1, "norm": 1}
+
+
+def test_the_ladder_has_two_more_steps_each_more_exact(tmp_path):
+    module = seeded(lambda: nn.Sequential(nn.Embedding(50, 32), *(nn.Linear(32, 32, bias=False) for _ in range(12))))
+    model = exported(tmp_path, module, lambda seed: {"input": np.random.default_rng(seed).integers(50, size=(4, 16))})
+    built = build(model, tmp_path / "int8")
     for tries in (2, 3):
-        error = held_out_parity(built, modulated[1]).rel_l2_mean
+        error = held_out_parity(built, model[1]).rel_l2_mean
         built = built.more_exact(f"reason {tries}")
-        assert held_out_parity(built, modulated[1]).rel_l2_mean < error and built.settings["gate_tries"] == tries
+        assert held_out_parity(built, model[1]).rel_l2_mean < 0.8 * error and built.settings["gate_tries"] == tries
     assert built.more_exact is None
     notes = [candidate.note for candidate in built.candidates]
     assert notes == ["it failed the gate: reason 2", "it failed the gate: reason 3", ""]
