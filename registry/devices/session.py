@@ -29,6 +29,7 @@ from registry.tensors import Feeds, Outputs, Run
 
 SHRINKAGE = "memory.enable_memory_arena_shrinkage"
 _CPU_FUSIONS = "optimization.disable_specified_optimizers"  # fusions that were slower on the CPU; a GPU keeps them
+_STOP_SPINNING = "session.force_spinning_stop"
 _LOG_ERRORS, _LOG_FATAL = 3, 4
 
 # A manifest is untrusted, and other session settings name files to read or write. These only steer the arithmetic.
@@ -40,7 +41,7 @@ ALLOWED_CONFIG = frozenset(
         "session.disable_quant_qdq",
         "session.dynamic_block_base",
         "session.enable_quant_qdq_cleanup",
-        "session.force_spinning_stop",
+        _STOP_SPINNING,
         "session.intra_op.allow_spinning",
         "session.qdq_matmulnbits_accuracy_level",
         "session.qdqisint8allowed",
@@ -178,10 +179,12 @@ def open_session(
 
 def open_parts(root: Path, variant: Variant, placement: Placement, **options: Any) -> dict[str, Session]:
     """A session for each graph. `options` are those of `open_session`."""
-    sessions = {}
+    sessions, last = {}, list(placement.targets)[-1]
     for graph, target in placement.targets.items():
         part = variant.parts[graph]
-        sessions[graph] = open_session(root / str(part.model), target, config=part.session_config, **options)
+        # After a call, a session's threads spin for a while, and would take the cores from the graph that runs next.
+        config = {**part.session_config} if graph == last else {**part.session_config, _STOP_SPINNING: "1"}
+        sessions[graph] = open_session(root / str(part.model), target, config=config, **options)
     return sessions
 
 

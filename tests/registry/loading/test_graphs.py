@@ -49,6 +49,11 @@ def test_each_graph_runs_by_its_name(original):
         model.graphs["third"]
 
 
+def test_a_graph_leaves_the_cores_to_the_next(original):
+    options = registry.load(original, threads=2).graphs["first"].session.get_session_options()
+    assert options.get_session_config_entry("session.force_spinning_stop") == "1"
+
+
 @pytest.mark.parametrize(
     ("spoil", "reason"), [(give_other_numbers, "second: worst relative L2"), (refuse_to_open, "not allowed")]
 )

@@ -102,6 +102,12 @@ def test_a_worse_version_is_not_promoted_and_the_better_answers_over_http(home):
             assert reply.status_code == 400, reply.text
 
 
+def test_the_command_predict_takes_texts_and_options(home):
+    words = ["predict", "models:/writer/1", *TEXTS[:2], "--option", "num_beams=3", "--threads", "1", "--json"]
+    said = json.loads(CliRunner().invoke(main, words).stdout)["predictions"]
+    assert said == by_transformers(home / "t5", TEXTS[:2], num_beams=3)
+
+
 def test_mlflow_takes_texts(home):
     assert list(mlflow.pyfunc.load_model("models:/writer/1").predict(TEXTS)) == by_transformers(home / "t5", TEXTS)
 

@@ -120,6 +120,13 @@ def test_the_gates_heard_the_users_audio_and_none_of_it_is_stored(home, model):
         assert b"secret words" not in path.read_bytes()
 
 
+def test_the_command_predict_takes_files_and_lists(home, model):
+    predict = ("predict", "models:/ears/1", "--threads", 1, "--json")
+    timed = json.loads(command(*predict, FILES[3], "--option", "timestamps=true"))["predictions"]
+    assert timed == model.predict(FILES[3:4], timestamps=True)
+    assert json.loads(command(*predict, "--file", home / "eval.csv"))["predictions"] == model.predict(FILES[:2])
+
+
 def test_mlflow_and_compare_take_it(home, model):
     table = pandas.DataFrame({"audio": [FILES[3].read_bytes()]})
     assert mlflow.pyfunc.load_model("models:/ears/1").predict(table).to_dict("records") == model.predict(FILES[3:4])
