@@ -84,6 +84,7 @@ class Built:
     needs: EngineNeeds | None = None
     coverage: Coverage | None = None
     only_values: Mapping[str, tuple[float, ...]] = field(default_factory=dict)  # by input, where it takes no others
+    packs_tokens: bool = False
     wrong: bool = False  # the builder found it wrong, for `reason`, whatever the golden samples show
     slower_on: str = ""  # a kind of CPU on which it is estimated to be slower than its parent
     # Told why this one failed its gate, it puts a more exact one in its place. With none, it leaves the files alone.

@@ -13,3 +13,5 @@ else:
 Feeds = Mapping[str, Array]
 Outputs = dict[str, Array]
 Run = Callable[[Feeds], Outputs]
+
+MASK = "attention_mask"  # the input of a text model that holds 0 where there is padding

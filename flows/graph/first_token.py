@@ -24,9 +24,9 @@ def keep_first_token(model: ir.Model) -> Fused:
     rows: dict[ir.Value, ir.Value] = {}
     for node in nodes:
         node.outputs[0].shape = None
-        for index in _by_row(node):
+        for index in by_row(node):
             value = node.inputs[index]
-            if value is None or value.producer() in nodes or _same_for_all_rows(value):
+            if value is None or value.producer() in nodes or same_for_all_rows(value):
                 continue
             if value not in rows:
                 rows[value] = editor.op("Slice", value, np.array([0]), np.array([1]), np.array([-2]))
@@ -39,10 +39,10 @@ def _read_at_first_token(graph: ir.Graph) -> list[ir.Node]:
     found: list[ir.Node] = []
     for node in reversed(graph):
         output = node.outputs[0]
-        if len(node.outputs) > 1 or output.is_graph_output() or not _by_row(node):
+        if len(node.outputs) > 1 or output.is_graph_output() or not by_row(node):
             continue
         uses = output.uses()
-        if uses and all(_takes_first(user) or (user in found and index in _by_row(user)) for user, index in uses):
+        if uses and all(_takes_first(user) or (user in found and index in by_row(user)) for user, index in uses):
             found.append(node)
     return found
 
@@ -55,7 +55,7 @@ def _takes_first(node: ir.Node) -> bool:
     return source is not None and (source.shape is None or source.shape.rank() == 3)
 
 
-def _by_row(node: ir.Node) -> Sequence[int]:
+def by_row(node: ir.Node) -> Sequence[int]:
     """The inputs whose row i makes the output's row i. Rows lie along the last axis but one."""
     if node.op_type in _ELEMENTWISE:
         return range(len(node.inputs))
@@ -68,7 +68,7 @@ def _by_row(node: ir.Node) -> Sequence[int]:
     return ()
 
 
-def _same_for_all_rows(value: ir.Value) -> bool:
+def same_for_all_rows(value: ir.Value) -> bool:
     tensor = stored(value)
     shape = value.shape if tensor is None else tensor.shape
     return shape is not None and shape.rank() < 2

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from flows.graph.editor import MICROSOFT, Editor, is_row, name_of, nodes_of, operands, read, stored
+from flows.graph.packing import wrapped_attention
 
 Place = tuple[ir.Node, int]  # one input of a node
 
@@ -30,10 +31,10 @@ def fold_factors(model: ir.Model) -> ir.Model:
     return editor.finish()
 
 
-def _weights_behind(x: ir.Value, row: ir.Value) -> list[Place]:
+def _weights_behind(x: ir.Value, row: ir.Value, uses: int = 1) -> list[Place]:
     """The weights that can take the factors on behalf of `x`. There are none if anything else would see the change."""
     node = x.producer()
-    if node is None or len(x.uses()) != 1 or x.is_graph_output() or len(node.outputs) > 1:
+    if node is None or len(x.uses()) != uses or x.is_graph_output() or len(node.outputs) > 1:
         return []
     kind, inputs = (node.domain, node.op_type), operands(node)
     if kind == (MICROSOFT, "MatMulIntegerToFloat"):
@@ -52,6 +53,8 @@ def _weights_behind(x: ir.Value, row: ir.Value) -> list[Place]:
         return _weights_behind(inputs[0], row)
     if kind == ("", "Attention") and len(node.inputs) <= 4 and _has_merged_heads(node):
         return _weights_behind(inputs[2], row)  # each output channel is a weighted mean of that channel's values
+    if (attention := wrapped_attention(node)) and len(attention.inputs) <= 4 and _has_merged_heads(attention):
+        return _weights_behind(operands(attention)[2], row, uses=2)  # one in each branch
     return []
 
 

@@ -188,6 +188,7 @@ def _part(root: Path, built: Built, tolerance: Tolerance) -> Part:
         coverage=built.coverage,
         only_values=dict(built.only_values),
         slower_on=built.slower_on,
+        packs_tokens=built.packs_tokens,
     )
 
 

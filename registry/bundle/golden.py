@@ -19,9 +19,10 @@ from registry.bundle.files import describe_file
 from registry.bundle.manifest import File, GoldenFile, Manifest, Variant
 from registry.bundle.signature import Signature, shape_label
 from registry.errors import BundleError
-from registry.tensors import Array, Feeds
+from registry.tensors import MASK, Array, Feeds
 
 REPLAYED = 3
+_PADDED = 0.9  # tokens fill less than this share of a padded sample
 OWN_OUTPUTS_NOTE = (
     "The golden samples are stand-ins on which this variant is near or past its limits, so it was compared with its "
     "own outputs at export. Its parity with the checkpoint was measured then, on data that is not stored."
@@ -136,7 +137,16 @@ def _choose_replayed(samples: Sequence[Sample], shapes: Sequence[str]) -> set[in
     by_shape: dict[str, int] = {}
     for index in sorted(range(len(samples)), key=lambda index: (not samples[index].has_output, samples[index].size)):
         by_shape.setdefault(shapes[index], index)
-    return set(list(by_shape.values())[:REPLAYED])
+    chosen = list(by_shape.values())[:REPLAYED]
+    padded = [index for index, sample in enumerate(samples) if _is_padded(sample)]
+    if padded and set(padded).isdisjoint(chosen):  # a graph that packs its tokens takes another path for these
+        chosen[REPLAYED - 1 :] = [min(padded, key=lambda index: samples[index].size)]
+    return set(chosen)
+
+
+def _is_padded(sample: Sample) -> bool:
+    mask = sample.inputs.get(MASK)
+    return mask is not None and np.count_nonzero(mask) < _PADDED * mask.size
 
 
 def _with_prefix(tensors: Feeds, prefix: str) -> dict[str, Array]:

@@ -68,6 +68,7 @@ class Part(Record):
     coverage: Coverage | None = None
     only_values: dict[str, tuple[float, ...]] = {}  # by input, where a table has taken the place of a computation
     slower_on: str = ""  # a kind of CPU on which it is estimated to be slower than fp32; it is then not preferred
+    packs_tokens: bool = False  # its dense layers skip padding, so rows of unlike length may share a call
 
 
 class Variant(Record):

@@ -56,6 +56,7 @@ def open_variant(
             bind=session.bind,
             only_values=variant.parts[name].only_values,
             batch_dependent=variant.is_batch_dependent(name),
+            packs_tokens=variant.parts[name].packs_tokens,
         )
     runner = Runner(graphs, evaluation.tokenizer, evaluation.manifest.task_options | variant.task_options)
     return OpenVariant(root, variant, gate.tolerance, sessions, runner, evaluation.golden.cases)

@@ -69,6 +69,7 @@ class LoadedGraph:
             check=lambda feeds: self._checker.check(with_seeds(feeds, self.signature.seeds)),
             only_values=self._variant.parts[self.name].only_values,
             batch_dependent=self._variant.is_batch_dependent(self.name),
+            packs_tokens=self._variant.parts[self.name].packs_tokens,
         )
 
     def __repr__(self) -> str:

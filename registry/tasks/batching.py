@@ -15,7 +15,7 @@ Indices = Array | list[int]
 
 TOKEN_BUDGET = 512  # on a CPU, larger batches are no faster and leave the cache
 GPU_TOKEN_BUDGET = 16384
-_MOST_PADDING = 8  # tokens in a batch: beyond it, padding costs more than one more call does
+_MOST_PADDING = 8
 _GPU_MOST_PADDING = 1024
 _BATCHES_A_THREAD = 2  # with fewer, threads would stand idle at the end
 
@@ -40,7 +40,7 @@ def run_batches(
 
     if len(lengths) == 1:  # planning would be a noticeable share of its time
         return [through(graph.run)([0])]
-    batches = plan_batches(lengths, _most_rows(runner), budget)
+    batches = plan_batches(lengths, _most_rows(runner), budget, graph.packs_tokens)
     # Rows beyond the budget come first. They run one at a time, since memory grows with the square of their length.
     results = [through(graph.run)(batch) for batch in batches if lengths[batch[0]] > budget]
     rest = batches[len(results) :]
@@ -65,19 +65,31 @@ def in_order(results: Sequence[tuple[Indices, Array]]) -> Array:
     return rows
 
 
-def plan_batches(lengths: Sequence[int], most_rows: int, budget: int = TOKEN_BUDGET) -> list[Array]:
+def plan_batches(
+    lengths: Sequence[int], most_rows: int, budget: int = TOKEN_BUDGET, packed: bool = False
+) -> list[list[int]]:
     """The indices of each batch, longest rows first. Only a single row may exceed the budget of tokens."""
-    order = np.argsort(-np.asarray(lengths, np.int64), kind="stable")
-    ordered = np.asarray(lengths, np.int64)[order]
-    most_padding = _MOST_PADDING if budget < GPU_TOKEN_BUDGET else _GPU_MOST_PADDING
-    batches, start = [], 0
-    while start < len(order):
-        longest = max(int(ordered[start]), 1)
-        fitting = ordered[start : start + min(most_rows, max(budget // longest, 1))]
-        count = max(int(np.searchsorted(np.cumsum(longest - fitting), most_padding, "right")), 1)
-        batches.append(order[start : start + count])
-        start += count
+    batches: list[list[int]] = []
+    longest = room = spare = 0  # of the last batch: its length, and the rows and the padding that it can still take
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+        padding = longest - lengths[index]
+        if room > 0 and padding <= spare:
+            batches[-1].append(index)
+            room, spare = room - 1, spare - padding
+        else:
+            batches.append([index])
+            longest = lengths[index]
+            room, spare = min(most_rows, budget // max(longest, 1)) - 1, _most_padding(longest, budget, packed)
     return batches
+
+
+def _most_padding(length: int, budget: int, packed: bool) -> int:
+    """The tokens of padding in a batch that cost about as much as one more call."""
+    if budget >= GPU_TOKEN_BUDGET:
+        return _GPU_MOST_PADDING
+    if packed:  # only attention pays for them, and it pays more in longer rows
+        return max(2048 // (length + 24), _MOST_PADDING)
+    return _MOST_PADDING
 
 
 def pad(rows: Sequence[Sequence[int]], signature: Signature, text: Text, types: Sequence[Sequence[int]] = ()) -> Feeds:

@@ -28,6 +28,7 @@ class GraphRunner:
     check: Callable[[Feeds], object] = lambda feeds: None  # raises for inputs that `run` would refuse
     only_values: Mapping[str, Sequence[float]] = field(default_factory=dict)  # by input, where it takes no others
     batch_dependent: bool = False  # a row's output depends on the other rows of its batch
+    packs_tokens: bool = False  # padding costs it time only in attention
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ Item = str | tuple[str, str]  # a text, or a pair of them
 # hundreds of bytes for each character, and the process aborts where it cannot have them.
 MOST_CHARACTERS = 2**18
 _CHARACTERS_AT_ONCE = 2**19
+_SHORT = 200  # characters; such a text is encoded with the GIL held, since handing it over would take as long
 _CHARACTERS_PER_TOKEN = 16  # a generous first guess at how much of a long text fills the length limit
 # Bundles of earlier releases do not say whether padding changes their answers. For these architectures it does not.
 _IGNORE_PADDING = re.compile(
@@ -171,8 +172,13 @@ class Tokenizer:
             return [encode([words], is_pretokenized=True, **options)[0] for words in split]
         if parallel and not _forked and len(items) > 1:
             return list(encode(items, **options))
-        # A batch of one runs on this thread. The library's worker threads do not survive a fork.
-        return [encode([item], **options)[0] for item in items]
+        encodings = []  # on this thread, since the library's own do not survive a fork
+        for item in items:
+            if isinstance(item, str) and len(item) <= _SHORT:
+                encodings.append(self.backend.encode(item, **options))
+            else:
+                encodings += encode([item], **options)
+        return encodings
 
 
 def texts_of(item: Item) -> tuple[str, ...]:

@@ -48,6 +48,7 @@ from scripts.bench.common import (
 
 CLIENTS = 32
 INFINITY = [TORCH, "infinity-emb[torch,server,optimum,logging]==0.0.78"]
+OURS = {"ortship": [], "ortship-no-audit": ["--audit-share", "0"]}
 PEERS = ("mlflow", "infinity-torch", "infinity-onnx")
 MODEL = "bench"
 
@@ -169,8 +170,9 @@ def measure_in_process(row: Contender, encoder: registry.Encoder, texts: Sequenc
 def command_of(name: str, arguments: argparse.Namespace, port: int) -> tuple[list[str], str]:
     """How to start a server, and its route."""
     address = ["--host", "127.0.0.1", "--port", str(port)]
-    if name == "ortship":
-        return [sys.executable, "-m", "flows", "serve", f"{MODEL}={arguments.bundle}", *address], "/v1/embeddings"
+    if name in OURS:
+        serving = ["serve", f"{MODEL}={arguments.bundle}", *OURS[name]]
+        return [sys.executable, "-m", "flows", *serving, *address], "/v1/embeddings"
     if name == "mlflow":  # it runs the bundle's own code, in an environment with the bundle's own pins
         python = environment(arguments.work / "mlflow", ["-r", str(arguments.bundle / "requirements.txt")])
         serving = ["models", "serve", "-m", str(arguments.bundle), "--env-manager", "local"]
@@ -205,7 +207,7 @@ def start(name: str, arguments: argparse.Namespace, cleanup: contextlib.ExitStac
     log_path = arguments.work / f"{name}.log"
     log = cleanup.enter_context(log_path.open("w"))
     variables = os.environ | {"PATH": os.pathsep.join([str(Path(command[0]).parent), os.environ["PATH"]])}
-    variables["PYTHONPATH"] = str(PROJECT) if name == "ortship" else ""
+    variables["PYTHONPATH"] = str(PROJECT) if name in OURS else ""
     folder = arguments.work
     if name == "infinity-onnx":
         folder = onnx_folder(arguments.onnx_model or arguments.model, arguments.work)
@@ -234,8 +236,9 @@ def report(local: Contender, servers: Sequence[Contender], cosines: dict[str, fl
     for one in (local, *servers):
         figures = f"{spread(one.rates, 0)} | {spread(one.cpu_ms, 2)} | {spread(one.single_ms, 2)}"
         print(f"| {one.name} | {figures} | {cosines.get(one.name, 1):.4f} |")
-    ours, *peers = servers
+    ours, unaudited, *peers = servers
     print(f"\nCPU for each sentence, to in-process: {spread(ratios(ours.cpu_ms, local.cpu_ms), 2)}")
+    print(f"Throughput, to that with no audit: {spread(ratios(ours.rates, unaudited.rates), 2)}")
     if peers:
         fastest = max(peers, key=lambda peer: statistics.median(peer.rates))
         print(f"Throughput, to {fastest.name}'s: {spread(ratios(ours.rates, fastest.rates), 2)}")
@@ -271,8 +274,8 @@ def main() -> None:
     encoder, local, cosines = registry.Encoder(model), Contender("in-process"), {}
     expected = encoder.encode(texts)[:20]
     with contextlib.ExitStack() as cleanup:
-        started = [start(name, arguments, cleanup) for name in ("ortship", *arguments.only)]
-        if started[0] is None:
+        started = [start(name, arguments, cleanup) for name in (*OURS, *arguments.only)]
+        if None in started[: len(OURS)]:
             sys.exit(1)
         servers = [server for server in started if server is not None]
         for server in servers:

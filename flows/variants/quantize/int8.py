@@ -14,6 +14,7 @@ from flows.graph.flash import LONG, use_flash_attention
 from flows.graph.folding import fold_factors
 from flows.graph.fusion import checked_rewrite, fuse
 from flows.graph.layer_groups import NOTHING_TO_QUANTIZE, find_layer_groups
+from flows.graph.packing import PACKED_ATTENTION, pack_tokens
 from flows.graph.sessions import LEAN_CONFIG, count_kernels
 from flows.job import Build, Built, Job
 from flows.prepare.axes import BATCH
@@ -65,6 +66,11 @@ def _build(build: Build) -> Built:
     samples = reference_samples(job)
     model, fusions = fuse(model, job.trace, samples[:FEWEST_SAMPLES], threads)
     model, spared = checked_rewrite(model, keep_first_token, samples[:FEWEST_SAMPLES], threads)
+    is_long = any(axis.opt >= LONG for axis in job.signature.axes.values())
+    fusions |= spared
+    if not is_long:  # long rows gain more from FlashAttention
+        model, packed = pack_tokens(model, job.signature, job.trace, samples[:FEWEST_SAMPLES], threads)
+        fusions |= packed
     log.info("  calibrating on %d samples", len(job.calibration))
     correlate = searching or schemes.SCHEMES[options.recipe].smoothquant
     if correlate:
@@ -81,15 +87,14 @@ def _build(build: Build) -> Built:
 
     def write(plan: Plan) -> ir.Model:
         written = use_2d_convolutions(fold_factors(write_plan(calibrated, plan)))
-        is_long = any(axis.opt >= LONG for axis in job.signature.axes.values())  # else the choice would cost time
-        return use_flash_attention(written) if is_long else written
+        return use_flash_attention(written) if is_long else written  # on short rows, the choice would cost time
 
     if not searching:
         plan = schemes.named_plan(calibrated, options.recipe, options.range_method)
         if not plan.modes:
             return Built(None, reason=f"{options.recipe} int8 does not quantize convolutions; try static")
         onnx_files.save(write(plan), path)
-        return _described(build, calibrated, options.recipe, plan, fusions | spared)
+        return _described(build, calibrated, options.recipe, plan, fusions)
 
     budget = Budget(calibrated, options.budget)
     limits = search_limits(job, build.tolerance, reference_samples(job, budget.samples, samples))
@@ -99,7 +104,7 @@ def _build(build: Build) -> Built:
     if best.fidelity is None:
         path.unlink()
         return Built(None, reason=f"no candidate ran: {best.failure}")
-    return _offered(build, search, best, fusions | spared, refused={})
+    return _offered(build, search, best, fusions, refused={})
 
 
 def _described(build: Build, calibrated: Calibrated, name: str, plan: Plan, fusions: Mapping[str, int]) -> Built:
@@ -109,7 +114,8 @@ def _described(build: Build, calibrated: Calibrated, name: str, plan: Plan, fusi
     if rotations := sum(map(is_rotated, plan.modes.values())):  # they are products, but not the model's own
         kernels |= {"rotations": rotations, "float_matmuls": max(kernels.get("float_matmuls", 0) - rotations, 0)}
     settings = {"recipe": name, **_plan_settings(calibrated, plan), "fusions": fusions, **kernels}
-    return Built(path, settings, session_config=LEAN_CONFIG, slower_on=slower_on(calibrated, plan))
+    slower, packs = slower_on(calibrated, plan), PACKED_ATTENTION in fusions
+    return Built(path, settings, session_config=LEAN_CONFIG, slower_on=slower, packs_tokens=packs)
 
 
 def _offered(

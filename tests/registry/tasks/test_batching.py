@@ -30,11 +30,11 @@ def sum_and_count(feeds):
     return {"vectors": np.stack([(feeds["input_ids"] * mask).sum(axis=1), mask.sum(axis=1)], axis=1)}
 
 
-def embed(run, rows, threads, on_one_thread):
+def embed(run, rows, threads, on_one_thread, **facts):
     def feeds_of(batch):
         return pad([rows[index] for index in batch], SIGNATURE, TEXT)
 
-    runner = Runner({"main": GraphRunner(run, SIGNATURE, on_one_thread)}, threads=threads)
+    runner = Runner({"main": GraphRunner(run, SIGNATURE, on_one_thread, **facts)}, threads=threads)
     return in_order(run_batches(runner, [len(row) for row in rows], feeds_of))
 
 
@@ -55,6 +55,18 @@ def test_rows_of_one_length_fill_their_batches():
 def test_a_gpu_pads_where_a_cpu_makes_another_call():
     assert [len(batch) for batch in plan_batches([40, 10], most_rows=128)] == [1, 1]
     assert [len(batch) for batch in plan_batches([40, 10], most_rows=128, budget=GPU_TOKEN_BUDGET)] == [2]
+
+
+def test_short_rows_of_unlike_length_share_a_call_where_the_graph_packs_them():
+    calls = []
+
+    def run(feeds):
+        calls.append(feeds["input_ids"].shape)
+        return sum_and_count(feeds)
+
+    rows = [[1] * length for length in (9, 250, 20, 200, 12)]
+    assert embed(run, rows, threads=1, on_one_thread=None, packs_tokens=True)[:, 1].tolist() == [9, 250, 20, 200, 12]
+    assert calls == [(1, 250), (1, 200), (3, 20)]
 
 
 @given(st.lists(st.lists(st.integers(1, 99), max_size=40), min_size=1, max_size=60), st.integers(1, 3))

@@ -82,6 +82,8 @@ def test_a_classifier_is_gated_by_its_decisions_and_scored_on_labelled_rows(stor
     int8 = document["variants"]["int8"]
     assert int8["tolerance"]["rel_l2_worst"] is None and int8["evidence"][0]["agreement"]["score_error_mean"] < 0.01
     assert int8["settings"]["fusions"]["first_token_products"] == 4
+    assert registry.load("models:/m/1", variant="int8").runner.graph.packs_tokens
+    assert int8["evidence"][0]["batch_dependent"] is False
     assert_answers_as_its_library(model, "classify", tmp_path)
 
 
