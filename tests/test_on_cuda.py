@@ -50,9 +50,9 @@ def from_threads(call, inputs):
         return list(pool.map(call, inputs))
 
 
-def exported(folder):
+def exported(folder, *options):
     """The version on the CPU, and each of its variants on CUDA."""
-    variants = export("export-model", "--model", folder, "--name", "m", "--variants", "fp16")["variants"]
+    variants = export("export-model", "--model", folder, "--name", "m", "--variants", "fp16", *options)["variants"]
     for name in LIMITS:
         [evidence] = [item for item in variants[name]["evidence"] if item["provider"] == CUDA]
         assert evidence["status"] == "passed", (name, evidence["reasons"])
@@ -99,7 +99,8 @@ def test_a_generator_writes_what_it_does_on_the_cpu(tmp_path, family):
 
 @pytest.mark.parametrize("write", [write_whisper, write_ctc])
 def test_a_recognizer_hears_what_it_does_on_the_cpu(tmp_path, write):
-    cpu, on_cuda = exported(write(tmp_path / "model"))
+    # A random Whisper writes no spaces, so each recording counts as one word.
+    cpu, on_cuda = exported(write(tmp_path / "model"), "--tolerance", "fp16.words_compared=10")
     files = built_in_files()[:8]
     expected = cpu.predict(files)
     assert from_threads(on_cuda["onnx"].predict, files * 4) == expected * 4
