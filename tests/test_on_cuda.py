@@ -135,12 +135,17 @@ def test_a_server_leaves_fp16_when_its_traffic_overflows_it(tmp_path):
     flows.export(flows.Recipe(net, samples=samples), "m", variants=["fp16"])
     with serving(tmp_path, "models:/m/1", "--audit-share", 1) as server:
         assert server.health("m")["variant"] == "fp16"
-        huge = torch.randn(500, 2, 16) * 1e6
-        for x in huge:
-            reply = server.post("/v1/models/m:predict", {"inputs": {"input": x.tolist()}})
-            if reply.headers.get("x-ortship-variant") == "onnx":
-                break
-        assert server.health("m")["audit"]["moved_to"] == "onnx", (reply.text, server.health("m"), server.log)
+
+        def ask(x):
+            return server.post("/v1/models/m:predict", {"inputs": {"input": x.tolist()}})
+
+        def has_moved():
+            ask(torch.randn(2, 16) * 1e6)
+            return server.health("m")["audit"]["moved_to"] == "onnx"
+
+        wait_until(has_moved)
+        x = torch.randn(2, 16) * 1e6
+        reply = ask(x)
         [got] = reply.json()["predictions"].values()
         assert distance(got, net(x).detach().numpy()) < LIMITS["onnx"]
 
