@@ -101,6 +101,11 @@ class Search:
     def _starts(self) -> list[tuple[str, Plan]]:
         """The plans to try before any layer is ranked, the fastest first."""
         calibrated, method = self.calibrated, self.options.range_method
+        has_cache = any(array.size == 0 for feeds in calibrated.samples for array in feeds.values())
+        finest = schemes.uniform_plan(calibrated, "blockwise", False, method)
+        if has_cache and not self.takes_batches and not slower_on(calibrated, finest):
+            # A lone decode step has too few rows to calibrate on, and on one row the finest scales cost little.
+            return [("blockwise, uncalibrated", finest)]
         name, plan = "smoothquant", schemes.named_plan(calibrated, "smoothquant", method)
         dynamic = schemes.uniform_plan(calibrated, "dynamic", True, method).modes
         if not self.takes_batches and "dynamic" in dynamic.values():
