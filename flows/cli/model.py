@@ -1,5 +1,6 @@
 """`ortship export-model`, and `export-encoder`, which is the same with the task embed."""
 
+import contextlib
 import json
 import re
 from collections.abc import Sequence
@@ -64,7 +65,12 @@ def export_model(model: str, task: str | None, name: str | None, settings: Setti
         raise click.UsageError("--encoding and --column describe the --calibration file, and none was given.")
     if (options["eval_encoding"] or options["eval_columns"]) and not options["evaluation"]:
         raise click.UsageError("--eval-encoding and --eval-columns describe the --eval file, and none was given.")
-    recipe = pretrained(model, task, **options)
+    with contextlib.ExitStack() as stack:
+        if settings.threads:  # a recipe may run the checkpoint for minutes
+            from flows.prepare.isolation import torch_threads
+
+            stack.enter_context(torch_threads(settings.threads))
+        recipe = pretrained(model, task, **options)
 
     from flows import pipeline
     from flows.prepare.chain import as_recipes, source_of
