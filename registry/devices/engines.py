@@ -16,6 +16,7 @@ from registry.errors import InputError
 from registry.home import cache_home
 
 AMPERE = 80
+_HEAVY_BYTES = 16 * 2**20
 NO_LEAN_RUNTIME = (
     "a version-compatible engine needs its own release's lean runtime on any other, and ONNX Runtime cannot load one"
 )
@@ -102,8 +103,10 @@ def golden_to_replay(graph: Graph, part: Part) -> tuple[GoldenFile, ...]:
     """The usual few samples; for an engine with a narrower profile, the smallest that lie within it."""
     profile = part.needs.profile if part.needs else {}
     within = [entry for entry in graph.golden if within_profile(entry, profile)]
-    usual = tuple(entry for entry in within if entry.replay)
-    return usual or tuple(sorted(within, key=lambda entry: entry.file.size)[:REPLAYED])
+    usual = [entry for entry in within if entry.replay] or sorted(within, key=lambda entry: entry.file.size)[:REPLAYED]
+    # Comparing a heavy sample takes several times its size, which would be the peak of a service's memory.
+    heaviest = max(_HEAVY_BYTES, 4 * min((entry.file.size for entry in usual), default=0))
+    return tuple(entry for entry in usual if entry.file.size <= heaviest)
 
 
 def within_profile(entry: GoldenFile, profile: Mapping[str, Axis]) -> bool:

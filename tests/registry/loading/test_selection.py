@@ -138,6 +138,14 @@ def test_a_narrow_engine_replays_only_samples_within_its_profile(tiny):
     assert target_of(choice).limits == {"x": ((10, 8), (16, 8))}
 
 
+@pytest.mark.parametrize(("megabytes", "kept"), [((1, 15, 40), 2), ((30, 40, 900), 2), ((30, 40, 50), 3)])
+def test_a_sample_far_heavier_than_the_others_is_not_replayed(tiny, megabytes, kept):
+    graph, part = tiny.graphs[MAIN], tiny.variants["onnx"].parts[MAIN]
+    entry = golden_to_replay(graph, part)[0]
+    golden = tuple(entry.replace(file=entry.file.replace(size=size * 2**20)) for size in megabytes)
+    assert golden_to_replay(graph.replace(golden=golden), part) == golden[:kept]
+
+
 @pytest.mark.parametrize(
     ("provider", "prefix", "cache"),
     [(TENSORRT, "trt", "trt_engine_cache_path"), (TENSORRT_RTX, "nv", "nv_runtime_cache_path")],
