@@ -15,6 +15,7 @@ import io
 import json
 import re
 import socket
+import statistics
 import sys
 import tempfile
 import threading
@@ -165,14 +166,15 @@ def main() -> None:
             pool.shutdown()
             added = memory_of(server.process.pid, "VmHWM") - idle
             sound = "Traceback" not in server.log
-    print("| Callers | Replies | Longest, s |\n|---|---|---|")
+    print("| Callers | Replies | Median, s | Longest, s |\n|---|---|---|---|")
     for name, futures in running.items():
         outcomes = []
         for future in futures:
             outcomes += future.result()
         counts = Counter(outcome for outcome, _ in outcomes)
         listed = ", ".join(f"{outcome}: {count}" for outcome, count in sorted(counts.items()))
-        print(f"| {name} | {listed} | {max(seconds for _, seconds in outcomes):.1f} |")
+        times = [seconds for _, seconds in outcomes]
+        print(f"| {name} | {listed} | {statistics.median(times):.2f} | {max(times):.2f} |")
         if "500" in counts or (name in MUST_BE_ANSWERED and counts.keys() != {"200"}):
             sound = False
     bound = limits.memory(len(MODELS), arguments.threads, picture_models=1)

@@ -153,15 +153,14 @@ def test_unread_replies_give_way_to_one_that_is_read(http_server, send):
 
 
 @pytest.mark.slow
-def test_silence_ends_a_connection_and_a_request_that_outlasts_the_drain_gets_503(home, tmp_path):
+def test_silence_ends_a_connection_and_a_request_that_outlasts_the_drain_gets_503(home, tmp_path, send):
     with serving(tmp_path, home / "embed", "--threads", 1) as server:
-        silent, half, upload = (socket.create_connection(("127.0.0.1", server.port), 60) for _ in range(3))
-        half.sendall(b"GET /health HTTP/1.1\r\n")
-        assert until_closed(silent) == until_closed(half) == until_closed(upload) == b""
         upload = socket.create_connection(("127.0.0.1", server.port), 60)
         upload.sendall(post("/v1/embeddings", b"{", length=100))
         assert server.get("/ping").ok
         server.process.terminate()
+        silent, half = send(), send(b"GET /health HTTP/1.1\r\n")  # to the other server, so that the waits overlap
+        assert until_closed(silent) == until_closed(half) == b""
         status, body = reply_on(upload)
         assert (status, b"stopped before" in body, server.process.wait(60)) == (503, True, 0)
     assert "Traceback" not in server.log

@@ -245,7 +245,7 @@ def test_the_docs_page_tries_each_model_on_a_phone(http_server):
         fetched = []
         page.on("request", lambda request: fetched.append(request.url))
         page.goto(http_server.url)
-        page.get_by_label("API key").fill("wrong")
+        page.get_by_label("API key").fill("wrong €")
         page.keyboard.press("Enter")
         page.get_by_text("That is not this server's key.").wait_for()
         page.get_by_label("API key").fill(KEY)
