@@ -26,7 +26,6 @@ from registry.storage.reference import MANIFEST_TAG
 log = logging.getLogger("ortship")
 
 _MOST_ITEMS = 16  # of one request, so that a bulk request costs and counts little more than a small one
-_TIME_PER_SHARE = 1.5  # Auditing 2% of the requests may take 3% of a busy server's time.
 _QUIET_SECONDS = 600  # between two reports of one state
 _RETRY_SECONDS = 60  # after a variant did not open
 
@@ -74,11 +73,10 @@ class Audit:
         self._subject: _Subject | None = None
         self._moved_to: Model | None = None
         self._follow()
-        # The reference runs on one thread, which is a part of what the server has.
-        busy_share = _TIME_PER_SHARE * share * served.current.model.threads
+        run_share = 1 / served.current.model.threads  # the reference runs on one thread
         self._reruns = Reruns(
             f"The audit of {served.name}",
-            replace(allowance, busy_share=busy_share),
+            replace(allowance, busy_share=share, run_share=run_share),
             self._examine,
             lambda outcome: metrics.audited.labels(served.name, outcome).inc(),
             self._tend,

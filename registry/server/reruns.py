@@ -62,6 +62,7 @@ class Allowance:
     memory: int  # bytes of waiting requests
     idle_seconds: Callable[[], float]  # for how long the server has had no work
     busy_share: float = 0.0  # of the time in which it has work
+    run_share: float = 1.0  # of its threads, that a model's run takes
 
 
 class _ClosedError(BaseException):
@@ -89,6 +90,7 @@ class Reruns:
         self._waiting: deque[SampledCall] = deque()
         self._offered, self._stop = threading.Event(), threading.Event()
         self._working_since: float | None = None
+        self._run_seconds = 0.0  # of this turn
         self._rested_at = 0.0
         self._warned = False
         self._thread = threading.Thread(target=self._work, name="ortship-rerun", daemon=True)
@@ -113,8 +115,10 @@ class Reruns:
         while waiting and all(rerun.error is None for rerun in reruns):
             indices, _ = take_items(waiting)
             self._wait_for_turn()
+            started = time.perf_counter()
             for rerun in random.sample(reruns, len(reruns)):  # the second finds the caches warm
                 rerun.run(call, indices)
+            self._run_seconds = time.perf_counter() - started
         return reruns
 
     def close(self) -> None:
@@ -166,9 +170,11 @@ class Reruns:
         return self._allowance.idle_seconds() >= _SPARE_SECONDS
 
     def _end_turn(self) -> None:
-        since, share = self._working_since, self._allowance.busy_share
-        if since is not None and share > 0:
-            self._rested_at = since + (time.perf_counter() - since) / share
+        """A run may leave other threads free. The rest of a turn counts in full, since it holds Python's lock."""
+        since, allowance = self._working_since, self._allowance
+        if since is not None and allowance.busy_share > 0:
+            seconds = time.perf_counter() - since - (1 - allowance.run_share) * self._run_seconds
+            self._rested_at = since + seconds / allowance.busy_share
         self._working_since = None
 
     def _interruptible(self, runner: Runner) -> Runner:
