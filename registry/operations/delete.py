@@ -220,4 +220,7 @@ def _free(store: Store, folder: Folder) -> None:
 
 
 def _is_gone(store: Store, folder: Folder, _client: object) -> bool | None:
-    return _logged_model(store, folder.location) is None or None
+    try:
+        return _logged_model(store, folder.location) is None or None
+    except AccessError:  # We could read it before. With sign-in, MLflow forbids one that is gone.
+        return True

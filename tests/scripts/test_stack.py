@@ -19,6 +19,7 @@ from registry.storage.store import Store
 from scripts import stack as team
 from tests.support.bundles import register
 from tests.support.needs import require
+from tests.support.versions import assert_serves
 
 pytestmark = pytest.mark.slow
 
@@ -66,6 +67,17 @@ def route(request, stack, store, monkeypatch):
     return "s3://" if "AWS_ACCESS_KEY_ID" in settings else "mlflow-artifacts:"
 
 
+def s3_of(stack):
+    settings = stack.environment
+    return boto3.client(
+        "s3",
+        endpoint_url=settings["MLFLOW_S3_ENDPOINT_URL"],
+        aws_access_key_id=settings["AWS_ACCESS_KEY_ID"],
+        aws_secret_access_key=settings["AWS_SECRET_ACCESS_KEY"],
+        region_name="us-east-1",
+    )
+
+
 def ortship(*arguments):
     done = CliRunner().invoke(main, [*map(str, arguments), "--json"], catch_exceptions=False)
     assert done.exit_code == 0, done.stderr
@@ -102,6 +114,23 @@ def test_promotions_at_once_leave_one_holder_and_an_unbroken_history(route, name
 
 
 @pytest.mark.parametrize("route", ["proxied", "direct"], indirect=True)
+def test_a_copy_has_files_of_its_own_in_s3_and_delete_frees_them(route, stack, name, tmp_path):
+    def bundles():
+        pages = s3_of(stack).get_paginator("list_objects_v2").paginate(Bucket=team.BUCKET)
+        return {item["Key"] for page in pages for item in page["Contents"] if "/models/" in item["Key"]}
+
+    before = bundles()
+    register(tmp_path / "b", name)
+    original = bundles() - before
+    ortship("copy", f"models:/{name}/1", "--name", f"{name}-copy")
+    copied = bundles() - before - original
+    assert len(copied) == len(original) > 0
+    ortship("delete", name, 1, "--yes")
+    assert bundles() - before == copied
+    assert_serves(registry.load(f"models:/{name}-copy/1"))
+
+
+@pytest.mark.parametrize("route", ["proxied", "direct"], indirect=True)
 def test_an_export_cut_off_from_s3_leaves_no_version_and_can_be_run_again(route, stack, name, tmp_path, monkeypatch):
     upload = MlflowClient.log_model_artifacts
 
@@ -130,15 +159,7 @@ def test_nothing_listens_beyond_loopback(stack):
 @pytest.mark.parametrize("route", ["proxied"], indirect=True)
 def test_a_file_that_s3_lacks_is_damage_and_no_outage(route, stack, name, tmp_path):
     register(tmp_path / "bundle", name)
-    settings = stack.environment
-    s3 = boto3.client(
-        "s3",
-        endpoint_url=settings["MLFLOW_S3_ENDPOINT_URL"],
-        aws_access_key_id=settings["AWS_ACCESS_KEY_ID"],
-        aws_secret_access_key=settings["AWS_SECRET_ACCESS_KEY"],
-        region_name="us-east-1",
-    )
     folder = MlflowClient().get_model_version_download_uri(name, "1").removeprefix("mlflow-artifacts:/")
-    s3.delete_object(Bucket=team.BUCKET, Key=f"proxied/{folder}/int8/model.onnx")
+    s3_of(stack).delete_object(Bucket=team.BUCKET, Key=f"proxied/{folder}/int8/model.onnx")
     with pytest.raises(BundleError, match=r"int8/model\.onnx is missing"):
         registry.load(f"models:/{name}/1")
