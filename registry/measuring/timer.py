@@ -34,11 +34,13 @@ def time_in_rounds(
     most: int,
     seconds: float,
     turn_seconds: float = 0,
+    turn_calls: float = math.inf,
     clock: Clock = time.perf_counter,
 ) -> list[list[float]]:
     """Return the milliseconds of each call in each round. Past `least` rounds, it stops once `seconds` are spent.
 
-    The order is reversed in every second round. A turn repeats its call for `turn_seconds`, and counts the median.
+    The order is reversed in every second round. A turn repeats its call for `turn_seconds`, but at most
+    `turn_calls` times, and counts the median.
     """
     times: list[list[float]] = [[] for _ in calls]
     order = list(range(len(calls)))
@@ -47,7 +49,7 @@ def time_in_rounds(
         if done >= least and time.perf_counter() > deadline:
             break
         for index in order:
-            times[index].append(statistics.median(_repeat(calls[index], turn_seconds, clock=clock)))
+            times[index].append(statistics.median(_repeat(calls[index], turn_seconds, turn_calls, clock)))
         order.reverse()
     return times
 

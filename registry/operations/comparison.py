@@ -27,6 +27,7 @@ from registry.tasks.task import Workload
 
 MAX_SAMPLES = 8
 _TURN_SECONDS = 0.02
+_TURN_CALLS = 20
 
 
 @dataclass(frozen=True)
@@ -165,8 +166,9 @@ def time_side_by_side(first: Model, second: Model, work: SharedWork) -> Timing:
     """The two take turns, and swap places each round, so that a busy host slows both alike."""
     count = 1 if TASKS[work.task].takes_tensors else None  # An item of tensors is a whole batch.
     calls = [functools.partial(work.answer, model, count) for model in (first, second)]
-    time_in_rounds(calls, least=1, most=1, seconds=0, turn_seconds=_TURN_SECONDS)  # warms both up
-    before, after = time_in_rounds(calls, least=5, most=21, seconds=3, turn_seconds=_TURN_SECONDS)
+    take_turns = functools.partial(time_in_rounds, calls, turn_seconds=_TURN_SECONDS, turn_calls=_TURN_CALLS)
+    take_turns(least=1, most=1, seconds=0)  # warms both up
+    before, after = take_turns(least=5, most=21, seconds=3)
     ratios = [new / old for old, new in zip(before, after, strict=True)]
     low, middle, high = statistics.quantiles(ratios, method="inclusive")
     first_ms, second_ms = statistics.median(before), statistics.median(after)

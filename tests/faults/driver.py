@@ -31,7 +31,6 @@ from tests.faults.gateway import FaultyGateway
 from tests.faults.schedule import Schedule
 from tests.support.bundles import write_bundle
 from tests.support.policies import write_policy
-from tests.support.publishing import shorten_turns
 from tests.support.stores import use_store
 from tests.support.versions import assert_serves
 
@@ -80,10 +79,8 @@ def driving(server, artifacts, home, seed):
         patch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "120")
         patch.setattr(deadline, "FIRST_PAUSE", 0)
         patch.setattr(claims, "ABANDONED_AFTER_SECONDS", 0)
-        patch.setattr(claims, "_WAIT_SECONDS", (0, 0))
         for module in (opening, watch):
             patch.setattr(module, "witness", witness_in_turn)
-        shorten_turns(patch)
         yield Driver(Store(server, server), gateway, artifacts, home, random.Random(seed))
 
 

@@ -47,13 +47,10 @@ def down_from(driver, end, first):
 
 def test_each_command_tells_the_truth_through_faults(driver):
     driver.episode(flags=["--alias"], exports=1)
+    driver.lasting_share = 0.8  # An outage is planned only for a request that an earlier episode has shown.
+    driver.episode(exports=1)
     driver.swaps(5)
-    assert driver.schedule.counts.total() > 150
-
-
-def test_a_longer_share_with_outages(driver):
-    for _ in range(3):
-        driver.episode(exports=1)
+    assert driver.schedule.counts.total() > 300
     assert {"outage", "refusal"} <= set(driver.schedule.counts)
 
 

@@ -11,7 +11,6 @@ from flows.publish.tracking import export_run
 from registry.bundle.evidence import Candidate, WorstSample
 from registry.bundle.files import describe_folder, sha256_of
 from registry.bundle.manifest import MAIN, MANIFEST_NAME, Part, Source, Variant, parse_manifest
-from registry.operations import comparison
 from registry.storage.reference import MANIFEST_TAG
 from registry.storage.store import Store
 from tests.support.bundles import WIDTH, write_bundle
@@ -21,11 +20,6 @@ AWKWARD = (
     "'one' \"two\" &amp; @someone :smile: $x$ --> \x1b[31m\n# heading"
 )
 AWKWARD_NAME = "<b>it's \"a\" **model** `x` 100% \\ OR name LIKE '%"
-
-
-def shorten_turns(monkeypatch):
-    """Tiny models need no long turns to be timed side by side."""
-    monkeypatch.setattr(comparison, "_TURN_SECONDS", 0.0005)
 
 
 def write_changed(folder, *changes, **bundle):

@@ -4,12 +4,6 @@ import registry
 from registry.operations.comparison import Timing
 from registry.operations.review import is_slower
 from tests.support.bundles import write_bundle
-from tests.support.publishing import shorten_turns
-
-
-@pytest.fixture(autouse=True)
-def short_turns(monkeypatch):
-    shorten_turns(monkeypatch)
 
 
 def compare(tmp_path, first, second, **options):

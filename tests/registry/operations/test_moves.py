@@ -11,14 +11,9 @@ from registry.operations import moves
 from registry.storage import outside
 from registry.storage.reference import STAGES, Version
 from registry.storage.store import Store
-from tests.support.publishing import add_versions, move_in_ui, shorten_turns
+from tests.support.publishing import add_versions, move_in_ui
 
 pytestmark = pytest.mark.usefixtures("store")
-
-
-@pytest.fixture(autouse=True)
-def short_turns(monkeypatch):
-    shorten_turns(monkeypatch)
 
 
 @pytest.fixture

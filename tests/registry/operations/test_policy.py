@@ -14,14 +14,9 @@ from registry.storage.policies import POLICY_TAG
 from registry.storage.store import Store
 from tests.support.bundles import register
 from tests.support.policies import approval_tags, said, set_policy, set_tags, sign, write_key, write_policy
-from tests.support.publishing import publish_version, shorten_turns, slowed, stored_file
+from tests.support.publishing import publish_version, slowed, stored_file
 from tests.support.stores import use_store
 from tests.support.versions import assert_serves
-
-
-@pytest.fixture(autouse=True)
-def quick(monkeypatch):
-    shorten_turns(monkeypatch)
 
 
 def page(shelf, number):
@@ -71,7 +66,7 @@ def test_a_removed_key_counts_for_nothing_and_the_history_says_so(shelf, tmp_pat
     assert ["from lead" in move.reason for move in changes] == [True, False] and changes[1].by
 
 
-def test_an_approval_is_hidden_from_the_list_and_a_visible_one_still_counts(shelf, tmp_path):
+def test_an_approval_under_the_earlier_key_still_counts(shelf, tmp_path):
     shelf.add()
     set_policy(shelf.name, tmp_path, "lead")
     sign(shelf.name, 1, tmp_path / "lead.pem")
@@ -179,14 +174,15 @@ def test_a_rollback_needs_a_version_that_meets_the_policy(shelf, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", ["code/ortship.zip", "MLmodel", "code/added.py"])
-def test_an_approval_binds_the_files_that_only_mlflow_runs(store, tmp_path, path):
+def test_an_approval_binds_the_files_that_only_mlflow_runs(store, tmp_path):
     register(tmp_path / "b", "m")
     set_policy("m", tmp_path, "lead")
-    sign("m", 1, tmp_path / "lead.pem")
-    stored_file("m", 1, path).write_text("changed")
-    with pytest.raises(RefusedError, match="stored files have changed since lead approved it"):
-        registry.promote("m", 1, stage="Production")
+    for path in ("code/ortship.zip", "MLmodel", "code/added.py"):
+        sign("m", 1, tmp_path / "lead.pem")
+        registry.promote("m", 1, stage="Production", dry_run=True)
+        stored_file("m", 1, path).write_text("changed")
+        with pytest.raises(RefusedError, match="stored files have changed since lead approved it"):
+            registry.promote("m", 1, stage="Production")
 
 
 @pytest.mark.slow
@@ -200,20 +196,20 @@ def test_the_variable_adds_rules_to_a_promotion_and_takes_none_away(shelf, tmp_p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("curve", [ec.SECP256R1, ec.SECP384R1, ec.SECP521R1])
-def test_openssfs_library_verifies_an_approval(store, tmp_path, curve, monkeypatch):
+def test_openssfs_library_verifies_an_approval(store, tmp_path, monkeypatch):
     from model_signing import verifying
 
     register(tmp_path / "b", "m")
-    key = write_key(tmp_path, "lead", ec.generate_private_key(curve()), password="open")
+    key = write_key(tmp_path, "lead", password="open")
     assert "ORTSHIP_KEY_PASSWORD" in sign("m", 1, key, ok=False)["error"]
     monkeypatch.setenv("ORTSHIP_KEY_PASSWORD", "open")
-    sign("m", 1, key)
-    [approval] = said(main, "show", "models:/m/1")["approvals"]
-    (tmp_path / "model.sig").write_text(json.dumps(approval["signature"]))
-    folder = shutil.copytree(stored_file("m", 1, ""), tmp_path / "downloaded")
-    verifier = verifying.Config().use_elliptic_key_verifier(public_key=tmp_path / "lead.pub")
-    verifier.verify(folder, tmp_path / "model.sig")
-    (folder / "code" / "ortship.zip").write_text("changed")
-    with pytest.raises(ValueError, match="mismatch"):
+    for curve in (ec.SECP256R1(), ec.SECP384R1(), ec.SECP521R1()):
+        signature = sign("m", 1, write_key(tmp_path, "lead", ec.generate_private_key(curve), "open"))["signature"]
+        assert signature in [approval["signature"] for approval in said(main, "show", "models:/m/1")["approvals"]]
+        (tmp_path / "model.sig").write_text(json.dumps(signature))
+        folder = shutil.copytree(stored_file("m", 1, ""), tmp_path / curve.name)
+        verifier = verifying.Config().use_elliptic_key_verifier(public_key=tmp_path / "lead.pub")
         verifier.verify(folder, tmp_path / "model.sig")
+        (folder / "code" / "ortship.zip").write_text("changed")
+        with pytest.raises(ValueError, match="mismatch"):
+            verifier.verify(folder, tmp_path / "model.sig")

@@ -11,15 +11,10 @@ from registry.operations import promote as promotion
 from registry.operations.promote import RefusedError
 from registry.storage.reference import MANIFEST_TAG
 from registry.storage.store import Store
-from tests.support.publishing import add_version, add_versions, move_in_ui, shorten_turns, slowed, stored_file
+from tests.support.publishing import add_version, add_versions, move_in_ui, slowed, stored_file
 
 pytestmark = pytest.mark.usefixtures("store")
 SLOTS = [({"stage": "production"}, "models:/m/Production"), ({"alias": "champion"}, "models:/m@champion")]
-
-
-@pytest.fixture(autouse=True)
-def short_turns(monkeypatch):
-    shorten_turns(monkeypatch)
 
 
 def holder(uri):

@@ -13,16 +13,11 @@ from registry.errors import GateError, InputError
 from registry.storage.reference import MANIFEST_TAG
 from registry.storage.store import Store
 from tests.support.bundles import write_bundle
-from tests.support.publishing import add_versions, shorten_turns, stored_file
+from tests.support.publishing import add_versions, stored_file
 from tests.support.task_bundles import picture, write_task_bundle
 
 pytestmark = pytest.mark.usefixtures("store")
 TEXTS = ["the cat sat", "a dog ran far", "home", "the mat", "a cat ran home", "dog", "far far", "sat on a mat"]
-
-
-@pytest.fixture(autouse=True)
-def short_turns(monkeypatch):
-    shorten_turns(monkeypatch)
 
 
 def add(folder, task, *versions):
