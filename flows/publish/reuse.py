@@ -17,7 +17,7 @@ from flows.settings import Settings
 from registry.bundle.files import sha256_of
 from registry.storage.store import Store
 
-KEY_TAG = "mlflow.ortship.work_key"  # The UI hides it, and it would crowd the list of versions.
+KEY_TAG = "mlflow.ortship.work_key"  # The prefix hides it from the version's page.
 _LIBRARIES = (
     *("torch", "transformers", "tokenizers", "numpy", "onnx", "onnx-ir", "onnxscript"),
     *("onnxruntime", "onnxruntime-gpu", "tensorrt", "tensorrt-rtx"),

@@ -15,7 +15,7 @@ from registry.bundle.record import Record
 
 log = logging.getLogger("ortship")
 
-TAG_PREFIX = "mlflow.ortship.evidence."  # The UI hides these, and they would fill its list of versions.
+TAG_PREFIX = "mlflow.ortship.evidence."  # The prefix hides these from the version's page.
 FORMAT = 2
 _MAX_TAG_CHARACTERS = 5000  # the least that any MLflow store accepts
 

@@ -36,7 +36,7 @@ def attached(tag: Document) -> Document:
 
 
 def tag_key(stored: str) -> str:
-    """The key that a version's tag has today. Those that hold documents filled MLflow's list, and are now hidden."""
+    """The key that a version's tag has today. Those that hold documents are now hidden from the version's page."""
     return f"mlflow.{stored}" if stored.startswith(_ONCE_VISIBLE) else stored
 
 
