@@ -1,6 +1,7 @@
 """A reranker, a classifier and ResNet-50 from input to answer, beside their peers, in interleaved rounds. Linux only.
 
-    python -m scripts.bench.tasks [--pairs FILE] [--labelled FILE] [--calibration FILE] [--photos DIR] [--only TASK ...]
+    python -m scripts.bench.tasks [--pairs FILE] [--labelled FILE] [--calibration FILE] [--only TASK ...]
+                                  [--photos DIR [--unseen-photos DIR]]
 
 Exports, the peers' environments and their models stay under --work, and later runs reuse them.
 """
@@ -54,7 +55,10 @@ def packaged_photographs(work: Path) -> list[Path]:
 
 
 def image_inputs(arguments: argparse.Namespace, folder: Path) -> tuple[list[str], list[str]]:
-    """Two of every three photographs go to the export. Views of the others, as JPEG files, are the inputs."""
+    """With no second folder, two of every three photographs go to the export, and views of the rest are the inputs."""
+    if arguments.photos and arguments.unseen_photos:
+        unseen = [str(path.resolve()) for path in find_images(arguments.unseen_photos)]
+        return unseen, ["--calibration", str(arguments.photos.resolve())]
     photographs = find_images(arguments.photos) if arguments.photos else packaged_photographs(arguments.work)
     held_out = photographs[::3][:_VIEWS]
     for name in ("calibration", "inputs"):
@@ -135,6 +139,7 @@ def main() -> None:
     parser = race_parser(__doc__)
     parser.add_argument("--labelled", type=Path, help="sentences to classify, each with 0 or 1")
     parser.add_argument("--photos", type=Path, help="a folder of photographs; by default, fifteen that packages ship")
+    parser.add_argument("--unseen-photos", type=Path, help="the photographs to classify; --photos then only calibrate")
     parser.add_argument("--only", nargs="*", choices=MODELS, default=list(MODELS))
     parser.add_argument("--without", nargs="*", choices=_TEXT[2:], default=[], help="peers to leave out")
     arguments = parser.parse_args()

@@ -33,15 +33,18 @@ _MAX_BATCH = 16
 class PictureModule(nn.Module):
     """uint8 `[batch, height, width, 3]` to one row each. Bytes are a quarter of the size to store and to send."""
 
-    def __init__(self, transformer: nn.Module, colours: Colours, read_output: Callable[[Any], Tensor]) -> None:
+    def __init__(
+        self, transformer: nn.Module, colours: Colours, width: int, read_output: Callable[[Any], Tensor]
+    ) -> None:
         super().__init__()
         self.transformer, self.reverses_channels, self.read_output = transformer, colours.is_bgr, read_output
-        self.scale = nn.Buffer(torch.tensor(colours.scale, dtype=torch.float32).reshape(1, -1, 1, 1))
-        self.shift = nn.Buffer(torch.tensor(colours.shift, dtype=torch.float32).reshape(1, -1, 1, 1))
+        self.scale = nn.Buffer(torch.tensor(colours.scale, dtype=torch.float32).expand(width, 3).flatten())
+        self.shift = nn.Buffer(torch.tensor(colours.shift, dtype=torch.float32).expand(width, 3).flatten())
 
     def normalized(self, pixels: Tensor) -> Tensor:
-        planes = pixels.float().permute(0, 3, 1, 2)
-        return (planes[:, [2, 1, 0]] if self.reverses_channels else planes) * self.scale + self.shift
+        """It works on whole lines. int8 keeps the channels last, and ONNX Runtime is slow on three values at a time."""
+        lines = (pixels[..., [2, 1, 0]] if self.reverses_channels else pixels).flatten(2).float()
+        return (lines * self.scale + self.shift).reshape_as(pixels).permute(0, 3, 1, 2)
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self.read_output(self.transformer(pixel_values=self.normalized(pixels)))
@@ -66,7 +69,7 @@ def picture_model(
         raise InputError("A length limit, an encoding and columns are for text, and this model takes images.")
     processor, files = load_image_processor(wanted.folder), awkward_files()
     geometry = geometry_of(processor)
-    module = PictureModule(transformer, colours_of(processor), read_output).eval()
+    module = PictureModule(transformer, colours_of(processor), geometry.size[1], read_output).eval()
     for data in files:
         picture = open_image(data, "A built-in picture")
         expected = processor(images=picture, return_tensors="pt")["pixel_values"]

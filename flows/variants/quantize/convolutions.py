@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.lib.stride_tricks import sliding_window_view
 
-from flows.graph.editor import name_of, operands
+from flows.graph.editor import name_of, nodes_of, operands
 from flows.graph.layer_groups import Layer, LayerGroup, after_relu
 from flows.graph.sessions import inner_tensors
 from flows.variants.quantize.calibration import Statistics
@@ -18,12 +18,14 @@ _PATCHES_A_SAMPLE = 512
 
 
 def tensors_between(model: ir.Model, convs: Sequence[LayerGroup]) -> list[str]:
-    """The outputs of the convolutions, of the residual sums and of a global pool, which can all stay in integers."""
+    """The outputs of the convolutions and of the residual sums, which can all stay in integers.
+
+    A last global pool is left out. It gives one row for each picture, so calibration cannot foretell its range.
+    """
     names = {layer.output: None for group in convs for layer in group.layers}
     inputs = {group.input for group in convs}
-    for node in model.graph:
-        is_between = all(name_of(value) in names or name_of(value) in inputs for value in operands(node))
-        if node.op_type in ("Add", "GlobalAveragePool") and is_between:
+    for node in nodes_of(model, "Add"):
+        if all(name_of(value) in names or name_of(value) in inputs for value in operands(node)):
             names[name_of(after_relu(node.outputs[0]))] = None
     return list(names)
 

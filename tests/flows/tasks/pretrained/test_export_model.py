@@ -103,7 +103,7 @@ def test_an_image_classifiers_convolutions_sums_and_pooling_run_in_integers(stor
         "settings"
     ]
     assert settings["integer_convolutions"] == 9 and "float_convolutions" not in settings
-    assert settings["integer_sums_and_pools"] == 4
+    assert settings["integer_sums_and_pools"] == 3
     assert_answers_as_its_library(model, "classify-image", tmp_path)
 
 
