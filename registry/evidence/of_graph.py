@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -15,12 +15,14 @@ from registry.evidence.evaluation import Evaluation, now
 from registry.evidence.gates import Gate
 from registry.faults import raise_if_host_fault
 from registry.measuring.parity import IncomparableError, RowError, compare, row_errors, summarize
-from registry.measuring.timer import measure_latencies, measure_latency
+from registry.measuring.timer import latency_of_slow_calls, measure_latencies, measure_latency
 from registry.tensors import Array, Feeds, Outputs, Run
 
 _WORST_KEPT = 5
 _SHAPES_TIMED = 4
-_TOO_SLOW_TO_REPEAT = 2.0  # seconds
+_TOO_SLOW_TO_REPEAT = 2000  # milliseconds
+
+Times = Mapping[str, Sequence[float]]  # the milliseconds of the golden calls, by shape
 
 
 def measure_graph(graph: str, run: Run, provider: str, host: Host, evaluation: Evaluation, gate: Gate) -> Evidence:
@@ -28,12 +30,15 @@ def measure_graph(graph: str, run: Run, provider: str, host: Host, evaluation: E
     blank = Evidence(provider=provider, status="failed", host=host, measured_at=now())
     run = evaluation.as_served(graph, naming_the_shape(run, signature))
     try:
-        outputs, seconds = _run_all(run, samples)
+        outputs, times = _run_all(run, signature, samples)
         errors = _row_errors(signature, samples, outputs)
         verdict = gate.judge_calls(samples, outputs, summarize(errors))
         metrics = evaluation.score_graph(graph, run)
-        latency = time_typical(run, signature, evaluation.typical_feeds(graph), host.threads if provider == CPU else 1)
-        by_shape = _latency_by_shape(run, signature, samples, seconds, latency)
+        typical, threads = evaluation.typical_feeds(graph), host.threads if provider == CPU else 1
+        shape = shape_label(signature, typical)
+        latency = latency_of_slow_calls(times.get(shape, ()), shape, threads)
+        latency = latency or time_typical(run, signature, typical, threads)
+        by_shape = _latency_by_shape(run, signature, samples, times, latency)
         batch_dependent = _depends_on_other_rows(run, signature, samples, outputs)
     except GateError as error:
         return blank.replace(reasons=(str(error),))
@@ -83,13 +88,15 @@ def one_for_each_timed_shape(signature: Signature, samples: Sequence[Sample]) ->
     return dict(shapes[round(place)] for place in np.linspace(0, len(shapes) - 1, _SHAPES_TIMED))
 
 
-def _run_all(run: Run, samples: Sequence[Sample]) -> tuple[list[Outputs], list[float]]:
-    outputs, seconds = [], []
+def _run_all(run: Run, signature: Signature, samples: Sequence[Sample]) -> tuple[list[Outputs], Times]:
+    outputs: list[Outputs] = []
+    times: dict[str, list[float]] = {}
     for sample in samples:
         start = time.perf_counter()
         outputs.append(run(sample.inputs))
-        seconds.append(time.perf_counter() - start)
-    return outputs, seconds
+        milliseconds = (time.perf_counter() - start) * 1000
+        times.setdefault(shape_label(signature, sample.inputs), []).append(milliseconds)
+    return outputs, times
 
 
 def _row_errors(signature: Signature, samples: Sequence[Sample], outputs: Sequence[Outputs]) -> list[RowError]:
@@ -102,14 +109,16 @@ def _row_errors(signature: Signature, samples: Sequence[Sample], outputs: Sequen
 
 
 def _latency_by_shape(
-    run: Run, signature: Signature, samples: Sequence[Sample], seconds: Sequence[float], typical: Latency
+    run: Run, signature: Signature, samples: Sequence[Sample], times: Times, typical: Latency
 ) -> tuple[Latency, ...]:
     latencies = []
     for shape, index in one_for_each_timed_shape(signature, samples).items():
         if shape == typical.shape:
             latencies.append(typical)
-        elif seconds[index] > _TOO_SLOW_TO_REPEAT:
-            latencies.append(Latency(shape=shape, p50_ms=seconds[index] * 1000, p95_ms=seconds[index] * 1000, runs=1))
+        elif known := latency_of_slow_calls(times[shape], shape, threads=1):
+            latencies.append(known)
+        elif (last := times[shape][-1]) > _TOO_SLOW_TO_REPEAT:
+            latencies.append(Latency(shape=shape, p50_ms=last, p95_ms=last, runs=1))
         else:
             latencies.append(measure_latency(partial(run, samples[index].inputs), shape, seconds=0.1))
     return tuple(latency.replace(unreliable=typical.unreliable) for latency in latencies)

@@ -25,6 +25,7 @@ _TURN_CALLS = 20
 _TURN_SECONDS = 0.1
 _SECONDS_BETWEEN_LOOKS = 0.25  # at the host's load
 _MOST_SPREAD = 1.5  # between the quartiles of one call's times
+_SLOW_MS = 300  # a call this long evens out the host's hiccups by itself
 
 
 def time_in_rounds(
@@ -55,7 +56,10 @@ def time_in_rounds(
 
 
 def measure_latencies(runs: Sequence[Timed], shape: str, threads: int) -> list[Latency]:
-    """Time the runs in interleaved rounds, for about a second each, and say whether the host spoilt the times."""
+    """Time the runs in interleaved rounds, for about a second each, and say whether the host spoilt the times.
+
+    Slow runs that gain nothing from their warm-up are called only once more.
+    """
     turns: list[list[list[float]]] = [[] for _ in runs]
     shares: list[float] = []
     looked = time.perf_counter()
@@ -68,11 +72,24 @@ def measure_latencies(runs: Sequence[Timed], shape: str, threads: int) -> list[L
             shares.append(free_share(threads))
             looked = time.perf_counter()
 
-    for run in runs:
-        _repeat(run, _TURN_SECONDS, _WARM_UP_CALLS)
-    time_in_rounds([partial(take_turn, index) for index in range(len(runs))], least=3, most=10, seconds=len(runs))
+    warm_ups = [_repeat(run, _TURN_SECONDS, _WARM_UP_CALLS) for run in runs]
+    takers, deadline = [partial(take_turn, index) for index in range(len(runs))], time.perf_counter() + len(runs)
+    for take in reversed(takers):
+        take()
+    if all(_are_slow_and_alike(warm_up + own[0]) for warm_up, own in zip(warm_ups, turns, strict=True)):
+        for warm_up, own in zip(warm_ups, turns, strict=True):
+            own.append(warm_up)
+    else:
+        time_in_rounds(takers, least=2, most=9, seconds=deadline - time.perf_counter())
     unreliable = why_unreliable([*shares, free_share(threads)], [list(map(statistics.median, own)) for own in turns])
     return [_latency([*chain.from_iterable(own)], shape).replace(unreliable=unreliable) for own in turns]
+
+
+def latency_of_slow_calls(times: Sequence[float], shape: str, threads: int) -> Latency | None:
+    """From the milliseconds of calls that were made anyway. It is None where more calls should be timed."""
+    if not _are_slow_and_alike(times):
+        return None
+    return _latency(times, shape).replace(unreliable=why_unreliable([free_share(threads)], [times]))
 
 
 def why_unreliable(shares: Sequence[float], rounds: Sequence[Sequence[float]]) -> str:
@@ -103,6 +120,10 @@ def race(runs: Sequence[Run], feeds: Feeds) -> list[float]:
     times = time_in_rounds(calls, least=3, most=12, seconds=3, clock=clock)
     more = time_in_rounds(calls, least=0, most=48, seconds=0.1 - np.sum(times) / 1000, clock=clock)
     return [min(first + second) for first, second in zip(times, more, strict=True)]
+
+
+def _are_slow_and_alike(times: Sequence[float]) -> bool:
+    return len(times) > 1 and min(times) > _SLOW_MS and max(times) < _MOST_SPREAD * min(times)
 
 
 def _repeat(call: Timed, seconds: float, most: float = math.inf, clock: Clock = time.perf_counter) -> list[float]:

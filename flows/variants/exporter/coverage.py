@@ -80,8 +80,11 @@ def _splits_alike(run: Run, job: Job, samples: Sequence[Sample], axis: str) -> b
     if not batches or not can_split(signature, axis):
         return False
     try:
-        joined = [run_in_parts(run, signature, sample.inputs, axis, fewest) for sample in batches]
-        return compare([sample.outputs for sample in batches], joined).rel_l2_worst <= _SAME_ROWS
+        for sample in batches:
+            joined = run_in_parts(run, signature, sample.inputs, axis, fewest)
+            if not compare([sample.outputs], [joined]).rel_l2_worst <= _SAME_ROWS:
+                return False
+        return True
     except (RegistryError, ValueError) as error:  # outputs of other shapes cannot be joined
         raise_if_host_fault(error)
         return False

@@ -35,6 +35,7 @@ from registry.faults import raise_if_host_fault
 from registry.measuring.timer import TIE, race
 
 DEFAULT_OPSET = 18
+_FEWEST_SHAPES = 4
 
 
 @dataclass(frozen=True)
@@ -146,12 +147,14 @@ def _checked(build: Build, exporter: str, folder: Path, findings: Findings) -> _
     assert isinstance(job.module, Flat)
     attempt = _Attempt(exporter, folder, guarded_at=() if exporter == "dynamo" else findings.guarded_at)
     model, tally, fixed_at = folder / "model.onnx", ProbeTally(), findings.places
-    session = open_session(model)
+    session = open_session(model, threads=build.threads)
+    may_branch = bool(fixed_at) or exporter == "dynamo"  # dynamo does not say which sizes it fixed
     if onnx_files.has_side_file(model):  # slow to run, and the pipeline measures every sample anyway
         one_for_each_shape = {shape_label(job.signature, sample.inputs): sample for sample in samples}
-        samples = list(one_for_each_shape.values())
+        samples = sorted(one_for_each_shape.values(), key=lambda sample: sample.size)
+        if not may_branch and len(samples) > _FEWEST_SHAPES:
+            samples.pop()  # the largest can take longer than all the rest, and no other path is left for it to show
     mismatch = check.on_samples(session.run, job, samples, tolerance)
-    may_branch = bool(fixed_at) or exporter == "dynamo"  # dynamo does not say which sizes it fixed
     mismatch = mismatch or check.on_probes(session.run, job, tolerance, tally, whole_range=may_branch)
     if mismatch is None:
         coverage = coverage_of(session.run, job, samples, tally, guarded=bool(attempt.guarded_at))

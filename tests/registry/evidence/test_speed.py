@@ -12,7 +12,7 @@ from registry.bundle.attached import evidence_tag, with_attached
 from registry.devices.hardware import cpu_quota
 from registry.evidence import summary
 from registry.measuring.busy import free_threads
-from registry.measuring.timer import measure_latencies, why_unreliable
+from registry.measuring.timer import latency_of_slow_calls, measure_latencies, why_unreliable
 from registry.operations.description import render_description, verdict_tags
 from tests.support.bundles import write_bundle
 
@@ -44,6 +44,19 @@ def test_the_runs_take_turns():
     first, second = measure_latencies(runs, "fixed", threads=1)
     assert "".join(order).count("ba") >= 2
     assert first.unreliable == second.unreliable
+
+
+def test_slow_calls_give_a_latency_only_if_they_are_alike():
+    latency = latency_of_slow_calls([900, 1100], "fixed", threads=1)
+    assert (latency.p50_ms, latency.runs) == (1000, 2)
+    for times in ([], [900], [9, 11], [9000, 1000]):
+        assert latency_of_slow_calls(times, "fixed", threads=1) is None
+
+
+def test_a_slow_first_call_is_not_counted():
+    pauses = iter([0.35])
+    [latency] = measure_latencies([lambda: time.sleep(next(pauses, 0))], "fixed", threads=1)
+    assert latency.runs > 2
 
 
 def test_a_wide_spread_is_unreliable_and_one_slow_round_is_not():
