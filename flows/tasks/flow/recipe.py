@@ -40,9 +40,10 @@ def student_recipe(
     calibration, search, evaluation = _split(utterances)
     random = np.random.default_rng(0)
     # Short rollouts keep the full-size search cheap; the evaluation covers the typical length and both ends.
-    calibration_lengths = [(256, 0), (160, 40), (96, 0), (128, 0), (MIN_FRAMES, 0), (24, 6)]
+    # The first sample is also the one that is traced and probed, many times over.
+    calibration_lengths = [(96, 0), (160, 40), (256, 0), (128, 0), (MIN_FRAMES, 0), (24, 6)]
     calibration_lengths += [(128, 0)] * (min(len(calibration), _MOST_CALIBRATED) - len(calibration_lengths))
-    evaluation_lengths = [(frames, 0), (MIN_FRAMES, 0), (frames // 3 + MIN_FRAMES, frames // 12), (37, 9)]
+    evaluation_lengths = [(frames, 0), (MIN_FRAMES, 0), (frames // 6 + MIN_FRAMES, frames // 24), (37, 9)]
     search_lengths, shortest = [(144, 0), (96, 24), (MIN_FRAMES, 0)], MIN_FRAMES
     if streaming:  # a last chunk can hold one frame, and each load should replay a stream of more than one chunk
         shortest = 1
@@ -134,7 +135,10 @@ def _notes(checkpoint: Checkpoint | None, utterances: int) -> list[str]:
 
 def load_student(checkpoint: Checkpoint) -> tuple[Student, Source]:
     checkpoint = narrow(checkpoint, ["input_embed.proj.weight"])
-    student = Student(_infer_sizes(checkpoint.state, checkpoint.source.name))
+    with torch.device("meta"):  # drawing random weights, only to overwrite them, would take seconds
+        student = Student(_infer_sizes(checkpoint.state, checkpoint.source.name))
+    blank = {name: torch.zeros(weight.shape, device="cpu") for name, weight in student.state_dict().items()}
+    student.load_state_dict(blank, assign=True)
     return student.eval(), load_into(student, checkpoint).source
 
 

@@ -35,12 +35,14 @@ def with_rollouts(job: Job) -> Job:
         if golden and size > typical_size:  # attention is quadratic, so only the first call is measured
             return [Sample(start, reference(start))], []
         recorded = record(job.task, Runner.of_graph(reference, job.signature, options=whole), start)
-        [case] = recorded.cases
+        [case], calls = recorded.cases, recorded.samples[MAIN]
+        if golden and size == typical_size and len(calls) > 2:
+            calls = [calls[0], calls[-1]]  # the rollout runs the steps between, and shorter samples judge each alone
         if golden and rollout.chunks and size == typical_size:
             plain = {name: array for name, array in start.items() if name != rollout.chunks.cache}
             [answer] = job.task.answer(Runner.of_graph(unchunked, job.signature, options=whole), [plain])
             case.answer["unchunked"] = mel_of(answer)
-        return recorded.samples[MAIN], [case]
+        return calls, [case]
 
     # A rollout starts at time 0, whatever time a sample was given or derived with.
     started = _with_samples(job, lambda feeds: {**feeds, rollout.time: np.zeros_like(feeds[rollout.time])})

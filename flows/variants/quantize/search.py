@@ -32,6 +32,7 @@ from registry.measuring.timer import time_in_rounds
 from registry.tensors import Feeds, Outputs
 
 _LARGE_CANDIDATE_BYTES = 64 * 2**20
+_WORTH_A_TRIAL = 1.05  # integer convolutions that gain less do not repay their calibration and their error
 _MORE_EXACT = 0.45  # the squared error of the next step of the ladder, as a share of the last step's
 
 
@@ -120,6 +121,8 @@ class Search:
         starts = [(name, plan)]
         if plain := schemes.without_convolutions(calibrated, plan):
             starts.append((f"{name}, convolutions in fp32", plain))
+            if plan_cost(calibrated, plain) < plan_cost(calibrated, plan) * _WORTH_A_TRIAL:
+                del starts[0]
         elif self.rescaled and {group.kind for group in plan.modes} - {"table"} == {"dense"}:
             # These scale each row by itself. A corrected bias is a fixed offset, which a quiet input can show.
             mode: Mode = "per-token" if schemes.allows_per_token(calibrated) else "blockwise"
