@@ -87,7 +87,10 @@ class Audit:
         return random.random() < self._share and is_reduced(call.loaded.model)
 
     def offer(self, call: Call, answers: Sequence[Any], size: int, sources: tuple[int, ...]) -> None:
-        """The very answers that the caller got are judged, with whatever the other rows of their batch did to them."""
+        """The very answers that the caller got are judged, with whatever the other rows of their batch did to them.
+
+        There are none where the variant failed the call.
+        """
         if len(answers) > _MOST_ITEMS:
             chosen = random.sample(range(len(answers)), _MOST_ITEMS)
             call = replace(call, items=[call.items[index] for index in chosen])
@@ -141,7 +144,7 @@ class Audit:
         if reference.error is not None:
             return "skipped"
         judge, before = subject.judge, subject.findings.status
-        judge.add(call, reference.answers, sampled.answers, sampled.sources, _size_of(sampled.answers))
+        judge.add(call, reference.answers, sampled.answers, sampled.sources, _size_of(reference.answers))
         if judge.requests == before.requests:
             return "skipped"
         self._update(subject, state=judge.state, requests=judge.requests, reason=judge.reason)

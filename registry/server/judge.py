@@ -29,7 +29,7 @@ class _Compared:
     expected: Sequence[Any]
     got: Sequence[Any]
     size: int  # bytes
-    is_broken: bool  # the variant gave NaN or infinity, and onnx did not
+    is_broken: bool  # the variant failed, or gave NaN or infinity, and onnx did not
     figures: dict[str, float] = field(default_factory=dict)
 
 
@@ -55,11 +55,12 @@ class Judge:
         return self._test.requests
 
     def add(self, call: Call, expected: Sequence[Any], got: Sequence[Any], sources: tuple[int, ...], size: int) -> None:
-        """`size` is the bytes of one side's answers."""
+        """`got` is empty where the variant failed the call. `size` is the bytes of one side's answers."""
         is_bare = call.task is tensors.TASK
         if not is_bare and not are_finite(call, expected):
             return
-        is_broken = not are_finite(call, got) and are_finite(call, expected)
+        is_broken = not (got and are_finite(call, got)) and are_finite(call, expected)
+        got = got or expected
         task, rows = call.task, len(got)
         if is_bare:
             rows = max(len(np.atleast_1d(array)) for array in got[0].values()) or 1
@@ -103,7 +104,7 @@ class Judge:
         alike = [compared for compared in self._latest if _is_alike(compared, self._latest[-1])]
         found, figure = self._compare(alike), self._gate.figures[name]
         if found is None:
-            self._missed = "its answers hold NaN or infinity, or have another shape than those of onnx"
+            self._missed = "it fails where onnx answers, or its answers hold NaN or infinity, or have another shape"
             return 1.0
         if name not in found or self._test.is_kept(name, found[name]):
             return 0.0

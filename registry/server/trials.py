@@ -105,7 +105,7 @@ class Trials:
                 self._metrics.count_labels(plan.instead, answers)
                 return plan.instead, answers, response
         if plan.sources:
-            answers, response = await run(replace(call, reply=functools.partial(self._audited_reply, plan)))
+            answers, response = await self._run_audited(plan, run)
         else:
             answers, response = await run(call)
         if plan.pairing and plan.failure:
@@ -114,6 +114,19 @@ class Trials:
             self._shadows[call.name].offer(call, plan.size)
         self._metrics.count_labels(call, answers)
         return call, answers, response
+
+    async def _run_audited(
+        self, plan: Plan, run: Callable[[Call], Awaitable[tuple[list[Any], Response]]]
+    ) -> tuple[list[Any], Response]:
+        """A task may raise where its variant breaks down, as at NaN logits. That counts if onnx answers."""
+        try:
+            return await run(replace(plan.call, reply=functools.partial(self._audited_reply, plan)))
+        except (HttpError, InputError):
+            raise
+        except Exception as error:
+            if plan.sources and not is_host_fault(error):
+                self._audits[plan.call.name].offer(plan.call, (), plan.size, plan.sources)
+            raise
 
     def _audited_reply(self, plan: Plan, answers: Sequence[Any]) -> Response:
         """The audit comes first, since answers that hold NaN make no reply."""

@@ -88,6 +88,35 @@ def test_a_variant_that_is_fed_beyond_its_calibration_is_left_with_no_failed_req
         assert (server.health("m")["version"], server.health("m")["variant"]) == (2, "int8")
 
 
+def fails_on_large_inputs(folder):
+    """int8 reshapes each row to a width that is wrong once any value is over 10."""
+    model = onnx.load(folder / "int8" / "model.onnx")
+    model.graph.node[-1].input[0] = "reshaped"
+    nodes = [
+        helper.make_node("ReduceMax", ["x"], ["peak"], keepdims=0),
+        helper.make_node("Greater", ["peak", "ten"], ["is_large"]),
+        helper.make_node("Where", ["is_large", "wrong", "right"], ["shape"]),
+        helper.make_node("Reshape", ["x", "shape"], ["reshaped"]),
+    ]
+    for node in reversed(nodes):
+        model.graph.node.insert(0, node)
+    for name, value in (("ten", np.float32(10)), ("wrong", np.int64([-1, 7])), ("right", np.int64([-1, 8]))):
+        model.graph.initializer.append(numpy_helper.from_array(np.array(value), name))
+    onnx.save(model, folder / "int8" / "model.onnx")
+    rewrite(folder)
+
+
+@pytest.mark.slow
+def test_a_variant_that_fails_what_onnx_answers_is_left(tmp_path):
+    write_bundle(tmp_path / "m")
+    fails_on_large_inputs(tmp_path / "m")
+    body = {"inputs": (100 * feeds()["x"]).tolist()}
+    with serving(tmp_path, "m=m", "--audit-share", 1, "--threads", 1) as server:
+        assert server.post(PREDICT, body).status_code == 500
+        wait_until(lambda: server.post(PREDICT, body).ok)
+        assert server.health("m")["variant"] == "onnx" and "it fails where onnx answers" in server.log
+
+
 def with_variants(folder, precisions=("int8",)):
     """Add copies of `onnx` as variants of these precisions, with the task's limits for them."""
     manifest = registry.load(folder, threads=1).manifest
