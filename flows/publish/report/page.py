@@ -18,6 +18,7 @@ from registry.evidence import summary
 from registry.evidence.summary import Row
 from registry.measuring import units
 from registry.operations.description import REPORT_NAME
+from registry.tasks.limits import PARITY_FIGURES
 from registry.tasks.table import task_or_tensors
 from registry.tasks.task import Curve
 
@@ -58,6 +59,7 @@ def render(manifest: Manifest, name: str) -> str:
         served=summary.served_on_cpu(manifest),
         fidelity=_svg(_fidelity_chart(labelled, colours)),
         units=units,
+        described={**PARITY_FIGURES, **task_or_tensors(manifest).figures},
         prose=_prose,
         curve=curve,
         curve_plot=_svg(_own_chart(curve, labelled, colours) if curve else None),

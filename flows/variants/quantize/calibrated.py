@@ -17,6 +17,7 @@ from registry.tensors import Feeds
 
 _CORRELATION_BYTES = 1.5 * 2**30  # the widest layer groups beyond this are rounded to nearest
 _FEW_ROWS = 1 / 8  # of the busiest layer's
+_MOST_FEW_ROWS = 32
 _MASK_MAGNITUDE = 1e8  # beyond it, a tensor holds a mask's stand-in for infinity
 
 
@@ -53,7 +54,7 @@ class Calibrated:
 
     def has_few_rows(self, group: LayerGroup) -> bool:
         """Such a layer, like a classifier's head, is bound by reading its weights and not by arithmetic."""
-        return self.rows_per_call(group) <= self._most_rows * _FEW_ROWS
+        return self.rows_per_call(group) <= min(self._most_rows * _FEW_ROWS, _MOST_FEW_ROWS)
 
     @cached_property
     def _most_rows(self) -> float:

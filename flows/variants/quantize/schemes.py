@@ -83,7 +83,7 @@ def with_rotations(calibrated: Calibrated, plan: Plan) -> Plan:
     """Rotate the inputs whose few large values cause most of their error."""
     modes = dict(plan.modes)
     for group, mode in plan.modes.items():
-        if _can_rotate(group, mode):
+        if _can_rotate(calibrated, group, mode):
             plain, rotated = (calibrated.smoothing(group, one, smoothquant=True) for one in (mode, ROTATED[mode]))
             added = group_cost(calibrated, group, ROTATED[mode]) / group_cost(calibrated, group, mode) - 1
             if rotated.error < plain.error * (1 - _WORTH_A_ROTATION * added):
@@ -105,14 +105,15 @@ def finer_modes(calibrated: Calibrated, group: LayerGroup, mode: Mode) -> list[M
     modes: list[Mode] = [unrotated(mode)]
     if allows_per_token(calibrated):
         modes.append("per-token")
-    modes += [ROTATED[plain] for plain in modes if _can_rotate(group, plain)]
+    modes += [ROTATED[plain] for plain in modes if _can_rotate(calibrated, group, plain)]
     modes.append("blockwise")
     least, most = (group_cost(calibrated, group, one) for one in (mode, "fp32"))
     return [finer for finer in dict.fromkeys(modes) if least < group_cost(calibrated, group, finer) < most]
 
 
-def _can_rotate(group: LayerGroup, mode: Mode) -> bool:
-    return group.kind == "dense" and mode in ROTATED and group.channels % rotation.SIZE == 0
+def _can_rotate(calibrated: Calibrated, group: LayerGroup, mode: Mode) -> bool:
+    fits = group.kind == "dense" and group.channels % rotation.SIZE == 0
+    return fits and mode in ROTATED and opset_of(calibrated.model) >= rotation.OPSET
 
 
 def count_modes(groups: Sequence[LayerGroup], plan: Plan) -> dict[str, int]:

@@ -84,7 +84,9 @@ class Search:
 
     def more_exact(self, than: Trial) -> Trial | None:
         """The fastest mix that is predicted to have clearly less error, if there is one and the budget allows it."""
-        if than.expected_share > 1 or not (self._mixes or self._rank(than)):
+        if self._base is None:
+            self._rank(than)
+        if not self._mixes:
             return None
         error = next((mix.error for mix in self._mixes if mix.choices == than.plan.modes), self._mixes[0].error)
         finer = [mix for mix in self._mixes if mix.error < error]

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from flows.publish.report import chart
 from flows.publish.report.page import render, write_report
+from registry.bundle.evidence import Figures
 from registry.escape import printable
 from tests.support.bundles import write_bundle
 from tests.support.publishing import AWKWARD, awkward, searched, with_variant
@@ -20,10 +21,12 @@ def manifest(tmp_path_factory):
 
 def test_it_has_every_section_and_fetches_nothing(manifest, tmp_path):
     [evidence] = manifest.variants["int8"].evidence
+    evidence = evidence.replace(by_kind={"short texts": Figures(cosine_mean=0.9985)})
     rolled = with_variant(manifest, "int8", evidence=(evidence.replace(rollout=[evidence.parity.model_dump()] * 4),))
     page = render(searched(tmp_path, rolled.replace(task="flow")), "m")
     sections = {"Lineage", "Fidelity against latency", "Latency by shape", "Error by rollout step", "Worst samples"}
     assert sections | {"Hardware", "The int8 search"} <= set(re.findall("<h2>(.*)</h2>", page))
+    assert "<dt>short texts</dt><dd>mean cosine 0.9985" in page
     assert page.count("<svg") == 3 and evidence.host.cpu in html.unescape(page)
     assert not re.search(r"<script|<link|src=|href=|url\(", page)
 
