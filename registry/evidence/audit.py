@@ -1,7 +1,8 @@
 """Evidence from the audit: whether a variant kept its limits on real requests, beside the same version's `onnx`."""
 
+import hashlib
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from pydantic import Field
 
@@ -25,17 +26,28 @@ class AuditEvidence(ServerEvidence):
     def is_adverse(self) -> bool:
         return self.state == "failing"
 
+    @property
+    def weight(self) -> tuple[int, bool, int]:
+        return _PRECEDENCE.index(self.state), self.moved_to is not None, self.requests
+
+    def tag_key(self, report_id: str) -> str:
+        """Every server audits, and MLflow's list of versions gives each tag a line, so servers share one.
+
+        A failure has another, which no report of a sound variant can overwrite.
+        """
+        subject = hashlib.sha256(f"{self.variant} {self.provider}".encode()).hexdigest()[:12]
+        return self.TAG_PREFIX + subject + (".failing" if self.is_adverse else "")
+
+    def replaces(self, stored: Self) -> bool:
+        return self.weight >= stored.weight
+
 
 def by_variant(tags: Mapping[str, str]) -> list[AuditEvidence]:
-    """The evidence of all servers together. A variant that failed on any of them is failing."""
+    """The longest audit with the most decisive state. A variant that failed on any server is failing."""
     groups: dict[tuple[str, str], list[AuditEvidence]] = {}
     for evidence in AuditEvidence.read_tags(tags).values():
         groups.setdefault((evidence.variant, evidence.provider), []).append(evidence)
-    merged = []
-    for group in groups.values():
-        decisive = max(reversed(group), key=lambda evidence: _PRECEDENCE.index(evidence.state))
-        merged.append(decisive.replace(requests=sum(evidence.requests for evidence in group)))
-    return merged
+    return [max(group, key=lambda evidence: evidence.weight) for group in groups.values()]
 
 
 def describe(evidence: AuditEvidence) -> str:

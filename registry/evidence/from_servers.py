@@ -1,4 +1,4 @@
-"""Evidence that servers attach to a version. Each process has tags of its own, so replicas overwrite nothing."""
+"""Evidence that servers attach to a version, in tags."""
 
 import json
 import logging
@@ -28,6 +28,14 @@ class ServerEvidence(Record):
     def is_adverse(self) -> bool:
         """Whether it speaks against what was tried."""
         raise NotImplementedError
+
+    def tag_key(self, report_id: str) -> str:
+        """Each report has a tag of its own, so replicas overwrite nothing."""
+        return self.TAG_PREFIX + report_id
+
+    def replaces(self, stored: Self) -> bool:
+        """Whether it is written over what its tag holds."""
+        return True
 
     @classmethod
     def read_tags(cls, tags: Mapping[str, str]) -> dict[str, Self]:

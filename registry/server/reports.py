@@ -15,7 +15,7 @@ from registry.storage.store import Store
 
 log = logging.getLogger("ortship")
 
-_MOST_TAGS = 32  # of one kind on one version; each restart of a server adds one
+_MOST_TAGS = 32  # of one kind on one version; each restart of a shadow adds one
 _RETRY_SECONDS = 30
 
 
@@ -49,7 +49,10 @@ class Report:
         """Of too many tags, the oldest that tell of no failure go."""
         name, number, reference = self._version.name, str(self._version.number), self._version.reference
         with store.calls(f"attaching evidence to {reference}", timeout=store.timeout, retries=0):
-            store.client.set_model_version_tag(name, number, evidence.TAG_PREFIX + self._id, evidence.model_dump_json())
+            own_key = evidence.tag_key(self._id)
+            stored = evidence.read_tags(store.resolve(reference).tags).get(own_key)
+            if stored is None or evidence.replaces(stored):
+                store.client.set_model_version_tag(name, number, own_key, evidence.model_dump_json())
             version = store.resolve(reference)
             runs = evidence.read_tags(version.tags)
             for key in sorted(runs, key=lambda key: runs[key].is_adverse)[:-_MOST_TAGS]:

@@ -15,12 +15,15 @@ from flows.cli import main
 from registry.bundle.files import describe_folder
 from registry.bundle.manifest import MAIN, MANIFEST_NAME, Part
 from registry.errors import GateError
+from registry.evidence.audit import AuditEvidence
 from registry.server.audit import Audit
 from registry.server.canary import Slowness
 from registry.server.exchange import Call
 from registry.server.metrics import Metrics
+from registry.server.reports import Report
 from registry.server.reruns import Allowance, Reruns, SampledCall
 from registry.server.served import Served
+from registry.storage.store import Store
 from registry.tasks import tensors
 from registry.tasks.limits import HALF, REDUCED
 from registry.tasks.table import TASKS
@@ -86,6 +89,24 @@ def test_a_variant_that_is_fed_beyond_its_calibration_is_left_with_no_failed_req
         shelf.add()
         wait_until(lambda: server.health("m")["audit"]["state"] == "inconclusive")
         assert (server.health("m")["version"], server.health("m")["variant"]) == (2, "int8")
+
+
+def test_the_audits_of_many_servers_take_two_tags_and_keep_a_failure(shelf):
+    shelf.add()
+    version = Store().resolve(shelf.champion)
+    about = {"manifest_sha256": version.tags["ortship.manifest_sha256"], "variant": "int8", "provider": "CPU"}
+
+    def report(state, requests):
+        evidence = AuditEvidence(format=1, cpu="any", measured_at="", state=state, requests=requests, **about)
+        Report(version, lambda: evidence, quiet_seconds=0).attach(Store())
+        return Store().resolve(shelf.champion)
+
+    report("inconclusive", 3), report("holding", 400), report("holding", 90)
+    assert "holding after 400 requests" in report("inconclusive", 900).description
+    report("failing", 40)
+    latest = report("holding", 5000)
+    assert "failing after 40 requests" in latest.description
+    assert sum(key.startswith(AuditEvidence.TAG_PREFIX) for key in latest.tags) == 2
 
 
 def fails_on_large_inputs(folder):
