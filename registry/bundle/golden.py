@@ -146,7 +146,7 @@ def _choose_replayed(samples: Sequence[Sample], shapes: Sequence[str]) -> set[in
 
 def _is_padded(sample: Sample) -> bool:
     mask = sample.inputs.get(MASK)
-    return mask is not None and np.count_nonzero(mask) < _PADDED * mask.size
+    return mask is not None and int(np.count_nonzero(mask)) < _PADDED * mask.size
 
 
 def _with_prefix(tensors: Feeds, prefix: str) -> dict[str, Array]:

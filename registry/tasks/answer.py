@@ -214,7 +214,7 @@ def _cost(runner: Runner, pair: Pair) -> float:
 def _schemas(manifest: Manifest) -> tuple[Any, Any]:
     from mlflow.types import ColSpec, Schema
 
-    outputs = [
+    outputs: list[Any] = [
         ColSpec("string", "answer"),
         ColSpec("long", "start"),
         ColSpec("long", "end"),

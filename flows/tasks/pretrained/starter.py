@@ -100,7 +100,7 @@ def starter_recipe(folder: Path, source: Source) -> str | None:
     if not (inspect.isclass(kind) and issubclass(kind, transformers.PreTrainedModel)):
         loader, kind = "AutoModel", transformers.MODEL_MAPPING.get(type(config), None)
         caveat = "    # transformers does not know this model's class, so this leaves out any head. Add yours.\n"
-    taken = inspect.signature(kind.forward).parameters if inspect.isclass(kind) else {}
+    taken = inspect.signature(kind.forward).parameters if hasattr(kind, "forward") else {}
     setup: list[str] = []
     sample: list[str] = []
     for name, (once, each) in _INPUTS.items():

@@ -173,6 +173,6 @@ def _share(
         expected = mean + (own - mean) * growth
     else:
         errors = [error(fold[name]) for fold in folds if name in fold] or [0]
-        noise = float(np.std(errors) / max(np.mean(errors), 1e-30)) / math.sqrt(max(len(errors) - 1, 1))
+        noise = float(np.std(errors)) / max(float(np.mean(errors)), 1e-30) / math.sqrt(max(len(errors) - 1, 1))
         expected = own * (1 + min(max(noise, _LEAST_SPREAD / math.sqrt(rows)), _MOST_NOISE)) ** power
     return _Share(figure.label, own / allowed, expected * _UNLIKE_TRAFFIC / allowed)
