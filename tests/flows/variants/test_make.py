@@ -10,8 +10,10 @@ from flows.bundling import build_bundle
 from flows.prepare import prepare
 from flows.recipe import Recipe
 from flows.settings import Settings
+from flows.variants.table import preference_of
 from registry.bundle.evidence import Tolerance
 from tests.support.building import bundle_of
+from tests.support.bundles import write_bundle
 from tests.support.quantizing import normal, seeded
 
 
@@ -68,3 +70,14 @@ def test_a_near_miss_at_the_gate_is_followed_by_a_more_exact_candidate(tmp_path)
     assert (later.status, later.settings["gate_tries"]) == ("passed", 2) and "try 2 at the gate" in later.reason
     refused, chosen = later.candidates
     assert "it failed the gate: score fell" in refused.note and chosen.chosen and not refused.chosen
+
+
+def test_a_variant_that_is_slower_on_another_kind_of_cpu_is_not_preferred(tmp_path):
+    variants = {}
+    for name, variant in write_bundle(tmp_path).variants.items():
+        variants[name] = variant.replace(evidence=tuple(item.replace(latency=None) for item in variant.evidence))
+    assert preference_of(variants)[1]["cpu"] == ("int8", "onnx")
+    int8 = variants["int8"]
+    parts = {graph: part.replace(slower_on="a CPU without VNNI") for graph, part in int8.parts.items()}
+    variants, preference = preference_of(variants | {"int8": int8.replace(parts=parts)})
+    assert preference["cpu"] == ("onnx",) and "slower than fp32 on a CPU without VNNI" in variants["int8"].reason

@@ -153,6 +153,7 @@ def test_minilm_as_onnx_as_int8_and_with_every_operator_quantized(store):
     assert len(int8.manifest.source.revision) == 40
     cosines = (registry.Encoder(int8).encode(texts) * SentenceTransformer(MINILM, device="cpu").encode(texts)).sum(1)
     assert cosines.mean() >= 0.99
+    assert int8.manifest.variants["int8"].evidence[0].by_kind["short texts"].cosine_mean >= 0.998
     assert int8.runner.graph.packs_tokens and not int8.runner.graph.batch_dependent
 
     document, uri = export(MINILM, "--int8-recipe", "qdq-all-operators", "--max-length", "64", variants="int8")
