@@ -28,15 +28,23 @@ def read_tagged(given: DataFile, is_known: Callable[[str], bool], kinds: Sequenc
     if len(asked) == 1 or not (asked or named):
         return None
     words = (asked or named)[0]
-    candidates = [column for column in asked[1:] or table.columns if _has_a_tag_for_each(table, words, column)]
-    if not candidates:
+    others = [column for column in asked[1:] or table.columns if column != words]
+    known_tags = {column: sum(map(is_known, _all_tags(table, column))) for column in others}
+    fitting = [column for column in others if _has_a_tag_for_each(table, words, column)]
+    way_out = f"To score against the model's own answers, pass {OPTION} {table.label(words)}."
+    if not fitting:
+        if spans := [column for column in others if known_tags[column] and not table.has_phrases(column)]:
+            raise InputError(
+                f"{file.path} has entities in {table.preview(spans)}, but no tag for each word. Save it as CoNLL, or "
+                f"as tokens with a list of tags. {way_out}"
+            )
         return None
-    tags = max(candidates, key=lambda column: sum(map(is_known, _all_tags(table, column))))
-    if not any(map(is_known, _all_tags(table, tags))):
+    tags = max(fitting, key=known_tags.__getitem__)
+    if not known_tags[tags]:
         raise InputError(
             f"The tags of {file.path}, such as {', '.join(sorted(set(_all_tags(table, tags)))[:5])[:80]}, name none of "
             f"the model's kinds ({', '.join(kinds[:12])}). Write each tag as the model names it, and not as a number. "
-            f"To score against the model's own answers, pass {OPTION} {table.label(words)}."
+            f"{way_out}"
         )
     rows = (_tagged_words(row, words, tags, file.path) for row in table.rows)
     return EvalTable(file, table, known, asked).sampled(rows, [words, tags], MAX_TAGGED, "sentences")

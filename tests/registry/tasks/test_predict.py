@@ -207,7 +207,12 @@ def test_a_tagger_is_scored_against_gold_tags(models, tmp_path, form):
 
 @pytest.mark.parametrize(
     ("tags", "message"),
-    [([0, 1], "not as a number"), (["O", "B-ANIMAL"], "none of the model's kinds"), (["O", "B-PET"], "3 words and 2")],
+    [
+        ([[0, 1, "PET"]] * 2, "no tag for each word"),
+        ([0, 1], "not as a number"),
+        (["O", "B-ANIMAL"], "none of the model's kinds"),
+        (["O", "B-PET"], "3 words and 2"),
+    ],
 )
 def test_tags_that_do_not_fit_are_refused(models, tmp_path, tags, message):
     rows = [{"tokens": words.split(), "tags": tags} for words in ("a cat", "a dog", "the cat sat")]
