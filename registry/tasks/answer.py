@@ -172,10 +172,11 @@ def _best_span(options: Options, ids: Array, logits: Array, context: Array) -> _
     )
     sums = starts[:, None] + ends_from
     first, more = divmod(int(sums.argmax()), MOST_ANSWER_TOKENS)
+    last = min(first + more, len(context) - 1)  # An infinite logit makes NaN of the padding.
     no_answer = np.flatnonzero(ids == options["cls_id"])[:1]
     of_start, of_end = softmax(logits[np.concatenate([context, no_answer])].T)
-    score = float(of_start[first] * of_end[first + more])
-    return _Span(int(context[first]), int(context[first + more]), score, float(sums[first, more]))
+    score = float(of_start[first] * of_end[last])
+    return _Span(int(context[first]), int(context[last]), score, float(sums[first, more]))
 
 
 def _in_context(context: str, window: _Window, span: _Span) -> Found:
@@ -198,11 +199,6 @@ def _read_pairs(items: Sequence[Any]) -> list[Pair]:
                 "dict with those two keys."
             ) from None
     return pairs
-
-
-def _write(answers: Sequence[Found], options: texts.Truncation) -> list[dict[str, Any]]:
-    """JSON has no lone surrogate, and a caller's context may."""
-    return [found._asdict() | {"answer": found.answer.encode(errors="replace").decode()} for found in answers]
 
 
 def _cost(runner: Runner, pair: Pair) -> float:
@@ -249,7 +245,7 @@ TASK = Task(
     http=HttpForm(
         "a list of [question, context] pairs, or of objects with those keys",
         read=lambda runner, inputs: _read_pairs(as_list(inputs)),
-        write=_write,
+        write=lambda answers, options: [found._asdict() for found in answers],
         options=texts.Truncation,
         cost=_cost,
         spreads=True,
