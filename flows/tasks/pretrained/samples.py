@@ -96,7 +96,9 @@ def make_batches(
         for rows, characters in zip(sets, _SINGLE_CHARACTERS, strict=True)
     )
     evaluation += _range_ends(tokenizer, sets[2], form, empty)
-    return Batches(_typical(_alike(tokenizer, sets[0])[0]), calibration, search, evaluation, len(mine), built_in_used)
+    return Batches(
+        _typical(_alike(tokenizer, sets[0])[0], form), calibration, search, evaluation, len(mine), built_in_used
+    )
 
 
 def kind_of(batch: Batch) -> str:
@@ -204,10 +206,10 @@ def _by_length(tokenizer: Tokenizer, rows: Sequence[EncodedText], form: InputFor
     return _shuffled(batches)  # so that the first few are a fair sample
 
 
-def _typical(rows: Sequence[EncodedText]) -> Batch:
+def _typical(rows: Sequence[EncodedText], form: InputForm) -> Batch:
     ordered = sorted(rows, key=_length)
     upto_median = ordered[: len(ordered) // 2 + 1]
-    return upto_median[-min(max(TOKEN_BUDGET // len(upto_median[-1].ids), 2), 32) :]
+    return upto_median[-min(max(TOKEN_BUDGET // len(upto_median[-1].ids), 2), 32, form.max_batch) :]
 
 
 def _unusual(

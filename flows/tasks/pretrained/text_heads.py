@@ -19,6 +19,7 @@ from flows.tasks.pretrained.text_recipe import text_recipe
 from flows.tasks.pretrained.tokenizer import AWKWARD, check_same_ids, check_same_pairs
 from flows.tasks.pretrained.user_text import UserText, items_in
 from flows.tasks.pretrained.wanted import Wanted
+from registry.bundle.signature import Axis
 from registry.inputs.files import read_json
 from registry.inputs.text.scored import identity_of
 from registry.inputs.text.sentences import built_in_sentences
@@ -26,9 +27,10 @@ from registry.tasks import classify
 from registry.tasks.preprocessing import preprocessing_files
 from registry.tasks.runner import Options
 from registry.tasks.texts import PREPROCESSING, WORKLOAD_TEXTS, logits_of
-from registry.tasks.tokenizer import Item
+from registry.tasks.tokenizer import Item, texts_of
 
 _MAX_BATCH = 64
+_MAX_BATCH_OF_ONE_ROW = 4  # for a model that is served one row at a time, where only `run` sends batches
 # The answers to these are compared with those of transformers' pipelines.
 PAIRS = [("", WORKLOAD_TEXTS[0]), *itertools.pairwise(WORKLOAD_TEXTS[1:4]), (AWKWARD[3], AWKWARD[5])]
 TEXTS = [*AWKWARD[:7], *WORKLOAD_TEXTS[2:5]]
@@ -66,7 +68,12 @@ def load(
     original.model_max_length = limit  # The pipelines cut there.
     layout = EncoderLayout(wanted.folder, max_length=limit, pad_id=config.pad_token_id)
     form = InputForm(_MAX_BATCH, pairs=pairs_only, pairs_only=pairs_only)
-    return text_model(wanted, wrapper(transformer).eval(), library.OUTPUT, original, layout, form)
+    model = text_model(wanted, wrapper(transformer).eval(), library.OUTPUT, original, layout, form)
+    if not model.tokenizer.text.options["one_row"]:
+        return model
+    axes = {**model.signature.axes, "batch": Axis(min=1, opt=1, max=_MAX_BATCH_OF_ONE_ROW)}
+    form = replace(form, max_batch=_MAX_BATCH_OF_ONE_ROW)
+    return replace(model, form=form, signature=model.signature.replace(axes=axes))
 
 
 def too_long(model: TextModel) -> str:
@@ -80,9 +87,13 @@ def pipeline_answers(model: TextModel, name: str, items: Sequence[Item], **keywo
 
 
 def check_classifier(model: TextModel, options: Options, items: Sequence[Item], own: Sequence[Item]) -> None:
-    """Hold the answers to `items`, and the tokens of the user's `own` pairs, to those of transformers."""
+    """Hold the answers to `items`, and the tokens of the user's `own` pairs, to those of transformers.
+
+    An item past the length limit is slow to run, and only its cut could differ, which the checks of tokens cover.
+    """
     check_same_pairs(model.original, model.tokenizer, own)
-    items, runner = model.with_tokens(items), model.runner(options)
+    short = [item for item in items if too_long(model) not in texts_of(item)]
+    items, runner = model.with_tokens(short), model.runner(options)
     raw = {"function_to_apply": "none"} if options["activation"] == "none" else {}
     expected = pipeline_answers(model, "text-classification", items, top_k=None, truncation=True, **raw)
     actual = [classify.predict(runner, [item], top_k=None, truncate=True)[0] for item in items]

@@ -18,6 +18,7 @@ from flows.graph.sessions import LEAN_CONFIG, open_for_timing
 from flows.graph.tidy import tidy, use_oldest_format
 from flows.graph.transposes import shield_transposes
 from flows.job import Build, Built, Job
+from flows.prepare.axes import axes_of, sizes_of
 from flows.prepare.flat import Flat
 from flows.prepare.noise_in_onnx import lift_noise, refuse_random
 from flows.progress import log
@@ -152,7 +153,9 @@ def _checked(build: Build, exporter: str, folder: Path, findings: Findings) -> _
     if onnx_files.has_side_file(model):  # slow to run, and the pipeline measures every sample anyway
         one_for_each_shape = {shape_label(job.signature, sample.inputs): sample for sample in samples}
         samples = sorted(one_for_each_shape.values(), key=lambda sample: sample.size)
-        if not may_branch and len(samples) > _FEWEST_SHAPES:
+        if job.is_built_in:  # Nearly every batch of texts has a shape of its own.
+            samples = _at_the_ends(job, samples)
+        elif not may_branch and len(samples) > _FEWEST_SHAPES:
             samples.pop()  # the largest can take longer than all the rest, and no other path is left for it to show
     mismatch = check.on_samples(session.run, job, samples, tolerance)
     mismatch = mismatch or check.on_probes(session.run, job, tolerance, tally, whole_range=may_branch)
@@ -168,6 +171,16 @@ def _checked(build: Build, exporter: str, folder: Path, findings: Findings) -> _
         parts.append(f"a tensor became a Python value at {'; '.join(fixed_at[:3])}")
     way_out = advice.on_mismatch(session.run, job, mismatch, fixed_at)
     return replace(attempt, problem="; ".join(parts), advice=way_out, only_rounding=only_rounding)
+
+
+def _at_the_ends(job: Job, ordered: Sequence[Sample]) -> list[Sample]:
+    """The few smallest samples, and for each axis the smallest at either end of its range. They come by size."""
+    axes = axes_of(job.signature)
+    kept = set(range(min(_FEWEST_SHAPES, len(ordered))))
+    for axis in job.signature.axes:
+        sizes = [sizes_of(axes, sample.inputs)[axis] for sample in ordered]
+        kept |= {sizes.index(min(sizes)), sizes.index(max(sizes))}
+    return [ordered[index] for index in sorted(kept)]
 
 
 def _adopt(job: Job, source: Path, target: Path, opset: int | None) -> Built:
