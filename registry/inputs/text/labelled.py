@@ -89,7 +89,8 @@ def read_named_classes(given: DataFile, labels: Sequence[str]) -> Examples[tuple
         return None
     if set(map(key, table.values(names[0]))) <= set(map(key, labels)):
         return None
-    rows = ((_item(row, texts, file.path), _class_name(row, names[0], file.path)) for row in table.rows)
+    spellings: dict[str, str] = {}
+    rows = ((_item(row, texts, file.path), _class_name(row, names[0], file.path, spellings)) for row in table.rows)
     found = file.sampled(rows, texts + names, MAX_PAIRS)
     count = len({name for _, name in found.rows})
     if not 2 <= count <= _MOST_CLASSES:
@@ -97,11 +98,12 @@ def read_named_classes(given: DataFile, labels: Sequence[str]) -> Examples[tuple
     return found
 
 
-def _class_name(row: NumberedRow, column: int, path: Path) -> str:
+def _class_name(row: NumberedRow, column: int, path: Path, spellings: dict[str, str]) -> str:
+    """A class keeps its first spelling, or "Food" would be a rival of "food"."""
     name = one_text(row, column, path)
     if not name:
         raise InputError(f"Line {row[0]} of {path} lacks its label. Complete or remove it.")
-    return name
+    return spellings.setdefault(key(name).rstrip("."), name)
 
 
 def _examples(

@@ -1,7 +1,8 @@
 import pytest
 
 from registry.errors import InputError
-from registry.inputs.text.labelled import read_items, read_labelled
+from registry.inputs.examples import DataFile
+from registry.inputs.text.labelled import read_items, read_labelled, read_named_classes
 
 ONE_OF = {"labels": ["NEGATIVE", "POSITIVE"], "activation": "softmax"}
 SEVERAL = {"labels": ["rude", "spam", "off topic"], "activation": "sigmoid"}
@@ -55,3 +56,16 @@ def test_two_columns_are_pairs_where_they_are_named_so(tmp_path):
     assert read_items(tmp_path / "own.csv", encoding=None, column=None, any_two=False)[0] == [(TEXTS[1], TEXTS[0])]
     (tmp_path / "own.txt").write_text("\n".join(TEXTS))
     assert list(read_items(tmp_path / "own.txt", encoding=None, column=None, any_two=True)[0]) == TEXTS
+
+
+def test_classes_in_words_are_told_from_a_models_own_labels(tmp_path):
+    def classes(*names):
+        rows = "".join(
+            f"{text},{name}\n" for text, name in zip(["It rained.", "We ate.", "He ran."], names, strict=True)
+        )
+        (tmp_path / "rows.csv").write_text(f"text,label\n{rows}")
+        found = read_named_classes(DataFile(tmp_path / "rows.csv"), ["entailment", "neutral"])
+        return found and [name for _, name in found.rows]
+
+    assert classes("food", "sport", "Food") == ["food", "sport", "food"]
+    assert classes(0, 1, 0) is classes("neutral", "Entailment", "neutral") is None

@@ -52,7 +52,7 @@ def home(tmp_path_factory, empty_database):
     shutil.copy(home / "classifier" / "preprocessor_config.json", home / "vit")
     rows = [{"question": question, "context": context, "answer": context} for question, context in PAIRS]
     (home / "qa.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    (home / "nli.csv").write_text("text,label,label_text\nthe cat,0,pets\na dog,0,pets\nthe sea,1,travel\n")
+    (home / "nli.csv").write_text("text,label,label_text\nthe cat,0,pets\na dog,0,Pets\nthe sea,1,travel\n")
     for seed in range(2):
         (home / "photos" / f"kind{seed}").mkdir(parents=True)
         for kind in ("png", "jpg"):
