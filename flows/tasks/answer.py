@@ -19,6 +19,8 @@ from registry.tasks import answer
 from registry.tasks.runner import Options
 from registry.tasks.tokenizer import Item
 
+_ENOUGH_CONTEXT = 200  # characters; longer samples would only make the export slower
+
 
 class SpanLogits(text_heads.LogitsModule):
     def logits_in(self, output: Any) -> torch.Tensor:
@@ -48,14 +50,16 @@ def recipe(wanted: Wanted) -> Recipe:
 
 
 def questions_and_contexts(texts: Sequence[str]) -> list[Item]:
-    """Two pairs for each text. A question repeats the words around a gap, and the text hides among others."""
+    """Two pairs for each text. A question repeats the words around a gap, and a short text gets a neighbour."""
     chance, pairs = random.Random(0), list[Item]()
     for text in (*texts, *texts):
         words = text.split() or [""]
         gap = max(chance.choices(range(len(words)), k=3), key=lambda index: len(words[index]))
         asking = "who" if gap and words[gap].istitle() else "what"
         question = [*words[max(gap - 7, 0) : gap], asking, *words[gap + 1 : gap + 5]]
-        context = [text, *chance.choices(texts, k=chance.randrange(3))]
+        context = [text]
+        if len(text) < _ENOUGH_CONTEXT:
+            context.append(chance.choice(texts)[:_ENOUGH_CONTEXT])
         chance.shuffle(context)
         pairs.append((" ".join(question).rstrip(".!?") + "?", " ".join(context)))
     return pairs
