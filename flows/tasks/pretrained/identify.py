@@ -39,7 +39,8 @@ def choose_task(folder: Path, name: str, asked: str | None, drop_head: bool) -> 
     what = f"{name} is a {architecture or config.model_type + ' model'}"
     if task not in _NOT_TEXT and not _takes_text(config):
         way = _whole(own if own in _NOT_TEXT else None)
-        raise InputError(f"{what}, which is not a text model, and no task of text fits it. Export it with {way}.")
+        why = f"is not a text model, as the task {asked} needs" if asked else "none of ortship's tasks takes"
+        raise InputError(f"{what}, which {why}. Export it with {way}.")
     is_causal = architecture.endswith(_CAUSAL_CLASSES) and not config.is_encoder_decoder
     if is_causal and (task == "generate" or not (asked or has_modules)):
         raise InputError(

@@ -30,7 +30,7 @@ from registry.tasks.texts import PREPROCESSING, WORKLOAD_TEXTS, logits_of
 from registry.tasks.tokenizer import Item, texts_of
 
 _MAX_BATCH = 64
-_MAX_BATCH_OF_ONE_ROW = 4  # for a model that is served one row at a time, where only `run` sends batches
+_MAX_BATCH_OF_ONE_ROW = 8  # for a model that is served one row at a time, where only `run` sends batches
 # The answers to these are compared with those of transformers' pipelines.
 PAIRS = [("", WORKLOAD_TEXTS[0]), *itertools.pairwise(WORKLOAD_TEXTS[1:4]), (AWKWARD[3], AWKWARD[5])]
 TEXTS = [*AWKWARD[:7], *WORKLOAD_TEXTS[2:5]]

@@ -136,6 +136,7 @@ def test_an_answer_does_not_depend_on_the_rest_of_the_list(tmp_path, architectur
     transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(tmp_path)
     recipe = flows.pretrained(tmp_path, max_length=48)
     assert recipe.task.text.options["one_row"] is one_row
+    assert max(len(sample["input_ids"]) for sample in recipe.evaluation) == recipe.ranges["batch"][-1]
     items = ["cat", "the cat", "a dog [SEP] cat", ("a cat", "a dog"), "the cat and a dog"]
     expected = [predict_with_torch(recipe, [item], top_k=None)[0] for item in items]
     assert_same_answers(predict_with_torch(recipe, items, top_k=None), expected)
