@@ -41,6 +41,8 @@ def recipe(wanted: Wanted) -> Recipe:
         raise cannot_reproduce("answers with a tokenizer that does not put a question first and mark its end")
     cls_id = model.original.cls_token_id
     options = {"added_ids": added_ids, "cls_id": -1 if cls_id is None else cls_id}
+    if wanted.max_length:
+        options["window"] = wanted.max_length
     check_same_pairs(model.original, model.tokenizer, items_in(own, scored))
     pairs = [*answer.QUESTIONS, ("Who?", "Ann did."), ("", AWKWARD[2]), ("What?", AWKWARD[3]), ("Where?", AWKWARD[5])]
     pairs = [pair for pair in pairs if len(model.tokenizer.whole(pair)) <= model.tokenizer.text.max_length]

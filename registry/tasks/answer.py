@@ -2,6 +2,7 @@
 
 The graph gives each token two logits, for starting and for ending the answer. Its `task_options` hold `added_ids`,
 those of the tokens that the tokenizer puts around a pair, and `cls_id`, that of the token that stands for no answer.
+Any `window` is the length that the export was asked for, in place of the usual one.
 """
 
 import itertools
@@ -30,6 +31,8 @@ from registry.tensors import Array, Feeds
 Pair = tuple[str, str]
 
 MOST_ANSWER_TOKENS = 30  # as in BERT's own search
+# SQuAD's models are trained on these windows, and answer badly from later positions even where they have them.
+_WINDOW, _OVERLAP = 384, 128
 _WINDOWS_AT_ONCE = 512
 # The best span often has a close rival that is one word longer, so these limits are looser than a classifier's.
 _LIMITS = changed(
@@ -129,6 +132,11 @@ def metric(runner: Runner, examples: Sequence[Question]) -> dict[str, float]:
     return {"f1": 100 * float(np.mean(scores))}
 
 
+def window_length(runner: Runner) -> int:
+    assert runner.tokenizer is not None
+    return min(int(runner.options.get("window", _WINDOW)), runner.tokenizer.text.max_length)
+
+
 def word_f1(first: str, second: str) -> float:
     ours, theirs = _words(first), _words(second)
     total = ours.total() + theirs.total()
@@ -151,7 +159,7 @@ def _windows(runner: Runner, pairs: Sequence[Pair], truncate: bool) -> Iterator[
             encoding = runner.tokenizer.whole((question, context[piece.start : piece.stop]))
             pair, offsets = WholeTokens(encoding), encoding.offsets
             asked, tokens = pair.texts
-            room = runner.tokenizer.text.max_length - pair.added
+            room = window_length(runner) - pair.added
             kept = asked[: max(room * 3 // 4, room - len(tokens))]
             if len(kept) < len(asked) and not truncate:
                 raise InputError(
@@ -159,9 +167,17 @@ def _windows(runner: Runner, pairs: Sequence[Pair], truncate: bool) -> Iterator[
                     f"the limit is {len(kept)}. Put the question first and its context second, or set truncate."
                 )
             start = tokens.start - (len(asked) - len(kept))
-            for window in windows_over(tokens, room - len(kept)) if tokens else ():
+            for window in _overlapping(tokens, room - len(kept)):
                 places = [(piece.start + offsets[at][0], piece.start + offsets[at][1]) for at in window]
                 yield _Window(index, pair.row(kept, window), range(start, start + len(window)), places)
+
+
+def _overlapping(tokens: range, size: int) -> list[range]:
+    """As a tokenizer's `stride` parts them, so the last window is a short one."""
+    if len(tokens) <= size:
+        return [tokens] if tokens else []
+    overlap = min(_OVERLAP, size // 2)
+    return [tokens[start : start + size] for start in range(0, len(tokens) - overlap, size - overlap)]
 
 
 def _best_span(options: Options, ids: Array, logits: Array, context: Array) -> _Span:
@@ -203,8 +219,7 @@ def _read_pairs(items: Sequence[Any]) -> list[Pair]:
 
 def _cost(runner: Runner, pair: Pair) -> float:
     """A long context takes a row for each window."""
-    assert runner.tokenizer is not None
-    return texts.cost_of_text(runner, pair) * max(len(pair[1]) / (3 * runner.tokenizer.text.max_length), 1)
+    return texts.cost_of_text(runner, pair) * max(len(pair[1]) / (3 * window_length(runner)), 1)
 
 
 def _schemas(manifest: Manifest) -> tuple[Any, Any]:

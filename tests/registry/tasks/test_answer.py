@@ -1,6 +1,7 @@
 """The task `answer` over a graph that marks where "cat" starts an answer and "home" ends one, and its files."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -46,6 +47,19 @@ def test_a_context_of_any_length_is_read_whole(runner):
     assert answer.predict(runner, {"question": "a", "context": context})["start"] == 600_003
     assert answer.predict(runner, [("a", ""), ("a", " ")]) == [{"answer": "", "start": 0, "end": 0, "score": 0}] * 2
     assert answer.predict(runner, []) == []
+
+
+@pytest.mark.parametrize(("options", "lengths"), [({}, [384, 384, 100 + 128 + 4]), ({"window": 900}, [736])])
+def test_windows_are_those_that_squads_models_are_trained_on(runner, options, lengths):
+    seen, tokenizer = [], replace(runner.tokenizer, text=runner.tokenizer.text.replace(max_length=1000))
+
+    def run(feeds):
+        seen.extend(feeds["attention_mask"].sum(axis=1))
+        return runner.run(feeds)
+
+    wide = Runner.of_graph(run, runner.signature, tokenizer, options=runner.options | options)
+    answer.predict(wide, ("a", "far " * (380 + 252 + 100)))
+    assert seen == lengths
 
 
 def test_a_question_that_leaves_no_room_is_refused_unless_it_may_be_cut(runner):
