@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -21,6 +21,7 @@ FEWEST_SAMPLES = 4
 _FOLDS = 8  # a figure's spread between so many parts of the rows gives its standard error
 _LEAST_SPREAD = 0.3  # of one row's figure, relative to the mean
 _MOST_NOISE = 0.3  # relative; a wider margin would cost more than a second try at the gate does
+_MOST_MARGIN_OF_A_KIND = 1.15  # the worst of several noisy kinds is already above its true value
 _UNLIKE_TRAFFIC = 1.05  # real inputs are never quite like the samples
 _FUTURE_ROWS = 1000  # the worst row's limit should hold for so many
 _AMPLIFIED = 3
@@ -85,7 +86,8 @@ def fidelity_of(run: Run, limits: SearchLimits) -> Fidelity:
     for kind, indices in indices_by_kind(samples).items():
         own = [samples[index] for index in indices], [outputs[index] for index in indices]
         for found in _call_shares(gate.for_one_kind(), *own, [row for row in errors if row.sample in indices]):
-            shares.append(replace(found, figure=f"{found.figure} on {kind}"))
+            expected = min(found.expected, found.used * _MOST_MARGIN_OF_A_KIND)
+            shares.append(_Share(f"{found.figure} on {kind}", found.used, expected))
     parity = summarize(errors)
     agreement = gate.judge_together(samples, outputs, parity).agreement
     if limits.cases and limits.runner_with and gate.limits_answers and all(found.used <= 1 for found in shares):
