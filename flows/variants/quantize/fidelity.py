@@ -116,9 +116,11 @@ def _call_shares(
     """The shares of parity's limits, and of the answers' where one call holds them whole."""
     folds = [summarize(errors[start::_FOLDS]).model_dump() for start in range(min(_FOLDS, len(errors)))]
     found, shares = summarize(errors).model_dump(), []
+    alike = summarize(_like_the_worst(samples, errors)).model_dump()
     for name in PARITY_FIGURES:
         if name in gate.tolerance.limits:
-            shares.append(_share(gate, name, found, folds, len(errors)))
+            figures = alike | {name: found[name]} if name.endswith("_worst") else found
+            shares.append(_share(gate, name, figures, folds, len(errors)))
     if gate.task.answers_in is None or not gate.limits_answers:
         return shares
     expected = gate.answers_in(samples, [sample.outputs for sample in samples])
@@ -133,6 +135,18 @@ def _call_shares(
     for count in _answer_shares(gate, expected * 2, amplified, counts):
         shares.append(_Share(count.figure, count.used / _AMPLIFIED**2, count.expected / _AMPLIFIED**2))
     return shares
+
+
+def _like_the_worst(samples: Sequence[Sample], errors: Sequence[RowError]) -> Sequence[RowError]:
+    """The rows from whose mean the worst one strays by chance.
+
+    Where each call is one row, a short input errs more than a long one every time, and that gap is no tail.
+    """
+    if len(errors) != len(samples):
+        return errors
+    worst = samples[int(np.argmax([row.rel_l2 for row in errors]))]
+    alike = [row for row, sample in zip(errors, samples, strict=True) if sample.size == worst.size]
+    return alike if len(alike) >= FEWEST_SAMPLES else errors
 
 
 def _amplified(expected: Feeds, got: Outputs, factor: float) -> Outputs:

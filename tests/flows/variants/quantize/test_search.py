@@ -11,7 +11,9 @@ from flows.builder_options import QuantizeOptions
 from flows.graph import flash
 from flows.graph.sessions import profile_kernels
 from flows.variants.quantize import int8
+from flows.variants.quantize.fidelity import fidelity_of, search_limits
 from registry.bundle.evidence import Tolerance
+from registry.bundle.golden import Sample
 from registry.evidence.gates import parity_failures
 from tests.support.building import int8_of
 from tests.support.quantizing import LIMITS, Attention, exported, held_out_parity, normal, runner, seeded
@@ -118,3 +120,14 @@ def test_long_attention_drops_a_mask_that_hides_nothing(modulated, tmp_path, mon
         kernels = [kernel for kernel, _ in profile_kernels(built.model, built.session_config, feeds, 1)]
         assert [kernel for kernel in kernels if "Attention" in kernel] == [expected]
         np.testing.assert_allclose(*runner(built)(feeds).values(), *plain(feeds).values(), atol=5e-3)
+
+
+@pytest.mark.parametrize(("lengths", "has_margin"), [([4] * 4 + [100] * 8, True), ([100] * 12, False)])
+def test_the_steady_error_of_short_inputs_is_not_taken_for_a_tail(modulated, lengths, has_margin):
+    samples = []
+    for length, error in zip(lengths, [0.017] * 4 + [0.01] * 8, strict=True):
+        exact = np.ones((1, length), np.float32)
+        samples.append(Sample({"x": exact + error}, {"y": exact}))
+    limits = search_limits(modulated[1], Tolerance(rel_l2_worst=0.02), samples)
+    fidelity = fidelity_of(lambda feeds: {"y": feeds["x"]}, limits)
+    assert fidelity.share < 1 and (fidelity.expected_share < 1) == has_margin
