@@ -43,7 +43,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 NOT_RUN = re.compile(r"(make|source|docker|mlflow run|ortship (build-engine|serve)) |.* (--browser|voice.onnx) ")
 # So are these pages. The first two download large models, whose tasks have tests of their own.
 ONLY_PARSED = {"speech.md", "generation.md", "benchmarks.md", "development.md"}
-OPTIONS_OF_OTHER_PROGRAMS = {"--env-manager", "--photos", "--batch", "--beams"}
+OPTIONS_OF_OTHER_PROGRAMS = {"--env-manager", "--photos", "--unseen-photos", "--seconds", "--batch", "--beams"}
 
 
 def blocks(page, *languages):

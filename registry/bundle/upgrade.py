@@ -27,6 +27,8 @@ def manifest(old: Document) -> Document:
     if rollout:
         new["task_options"] = rollout
         new["cases"] = _cases(golden)
+    if new["task"] == "tag":
+        new["task_options"] = {**old.get("task_options", {}), "by_token": True}
     return new
 
 

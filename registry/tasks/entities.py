@@ -28,6 +28,11 @@ def joins_a_word(character: str) -> bool:
     return not unicodedata.name(character, "").startswith(_UNSPACED_SCRIPTS)
 
 
+def is_plain_bio(labels: Sequence[str]) -> bool:
+    """Whether the only marks are "B-" and "I-"."""
+    return all(label.startswith(("B-", "I-")) or not _parse(label)[0] for label in labels)
+
+
 def spans_of(labels: Sequence[str]) -> list[WordSpan]:
     """Group words by their labels: one joins its neighbour of the same kind, unless a mark parts them."""
     parsed = {label: _parse(label) for label in set(labels)}

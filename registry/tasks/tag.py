@@ -5,6 +5,7 @@ mark an entity's end, such as BIOES and BILOU.
 
 Its `task_options` also hold `unknown_id`, the id of the tokenizer's unknown token; `added_ids`, those of the tokens
 that it puts around a text; and `later_pieces`, in base64 a bit for each id, set if that token continues a word.
+A version that was measured with a label for each token has `by_token`, and still answers that way.
 """
 
 import base64
@@ -22,7 +23,7 @@ from registry.inputs.examples import DataFile
 from registry.inputs.text.sentences import read_sentences
 from registry.inputs.text.tagged import read_tagged
 from registry.tasks.batching import unpadded
-from registry.tasks.entities import OUTSIDE, entity_f1, joins_a_word, kind_of, spans_of
+from registry.tasks.entities import OUTSIDE, entity_f1, is_plain_bio, joins_a_word, kind_of, spans_of
 from registry.tasks.http import HttpForm
 from registry.tasks.limits import DECISION_LIMITS, changed, decision_figures
 from registry.tasks.runner import Options, Runner
@@ -95,7 +96,10 @@ def answer(runner: Runner, texts: Sequence[str], *, truncate: bool = False) -> l
     """A word has the label of its first piece, since taggers are trained on no other."""
     answers = []
     for text, (tokens, scores) in zip(texts, token_scores(runner, texts, truncate=truncate), strict=True):
-        words = _words(text, tokens)
+        if _is_by_token(runner.options):
+            words = [slice(index, index + 1) for index in range(len(tokens))]
+        else:
+            words = _words(text, tokens)
         word_scores = scores[[word.start for word in words]]
         entities = _entities(runner, text, [tokens[word] for word in words], word_scores)
         answers.append(Tagged(entities, word_scores, runner.options["labels"]))
@@ -220,6 +224,11 @@ def _joined(windows: Sequence[range], row_scores: Sequence[Array]) -> Array:
     return joined[first:]
 
 
+def _is_by_token(options: Options) -> bool:
+    """Other schemes mark where an entity ends, and the pieces of a word would each repeat that mark."""
+    return bool(options.get("by_token")) and is_plain_bio(options["labels"])
+
+
 def _words(text: str, tokens: Sequence[Token]) -> list[slice]:
     """Where each word lies among the tokens."""
     firsts = [index for index, token in enumerate(tokens) if not (index and _continues(text, tokens[index - 1], token))]
@@ -239,6 +248,8 @@ def _continues(text: str, before: Token, token: Token) -> bool:
 def _entities(runner: Runner, text: str, words: Sequence[Sequence[Token]], scores: Array) -> list[Entity]:
     assert runner.tokenizer is not None
     backend, unknown, labels = runner.tokenizer.backend, runner.options.get("unknown_id"), runner.options["labels"]
+    decode = backend.decoder.decode if backend.decoder else " ".join
+    by_token = _is_by_token(runner.options)
     entities = []
     for span in spans_of([labels[best] for best in scores.argmax(axis=1)]):
         part = slice(span.first, span.last + 1)
@@ -247,19 +258,16 @@ def _entities(runner: Runner, text: str, words: Sequence[Sequence[Token]], score
             _valid(text[token.start : token.end]) if token.id == unknown else backend.id_to_token(token.id)
             for token in tokens
         ]
-        # In a script with no spaces, an entity may start at a piece that WordPiece marks with ##.
-        pieces[0] = pieces[0].removeprefix(getattr(backend.model, "continuing_subword_prefix", None) or "")
-        word = backend.decoder.decode(pieces) if backend.decoder else " ".join(pieces)
-        written = text[tokens[0].start : tokens[-1].end].lstrip()  # Some tokens take in the space before them.
-        entities.append(
-            {
-                "entity_group": span.kind,
-                "score": float(scores[part].max(axis=1).mean()),
-                "word": word.lstrip(),
-                "start": tokens[-1].end - len(written),
-                "end": tokens[-1].end,
-            }
-        )
+        start, end = tokens[0].start, tokens[-1].end
+        if by_token:
+            word = decode(pieces)
+        else:
+            # In a script with no spaces, an entity may start at a piece that WordPiece marks with ##.
+            pieces[0] = pieces[0].removeprefix(getattr(backend.model, "continuing_subword_prefix", None) or "")
+            word = decode(pieces).lstrip()
+            start = end - len(text[start:end].lstrip())  # Some tokens take in the space before them.
+        score = float(scores[part].max(axis=1).mean())
+        entities.append({"entity_group": span.kind, "score": score, "word": word, "start": start, "end": end})
     return entities
 
 
