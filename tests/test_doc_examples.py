@@ -175,6 +175,7 @@ def test_the_rows_for_developers_can_be_made():
     assert all(tables.values())
 
 
+@pytest.mark.slow
 def test_the_readme_runs(store):
     write_encoder(Path(MINILM), layers=1)
     assert len(run_page(README)["vectors"]) == 2

@@ -166,6 +166,7 @@ def test_the_history_command_gives_all_that_it_gave(name, printed):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_a_version_is_promoted_compared_and_verified_again(own_database, name, assert_as_released):
     assert registry.promote(name, 1, alias="canary").moved
     uri = f"models:/{name}@canary"

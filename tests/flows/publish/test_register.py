@@ -139,6 +139,7 @@ def press_register(name, model_id):
     Store().client.create_model_version(name, f"models:/{model_id}", model_id=model_id)
 
 
+@pytest.mark.slow
 def test_a_version_made_from_a_variants_row_is_passed_over_and_points_to_the_bundle(server, name, tmp_path, caplog):
     register(tmp_path / "b", name)
     client = Store().client
@@ -163,6 +164,7 @@ def test_a_version_names_the_run_that_trained_it_and_its_hub_model(store, tmp_pa
     assert f"(#/experiments/0/runs/{training})" in version.description
 
 
+@pytest.mark.slow
 def test_a_version_from_the_bundles_register_button_loads_and_obeys_the_policy(server, name, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     publish_version(tmp_path / "bundle", name)

@@ -100,6 +100,7 @@ def test_neither_a_reference_nor_a_folder(uri, tmp_path, monkeypatch):
     assert "s3cret" not in str(raised.value)
 
 
+@pytest.mark.slow
 def test_a_published_version_and_its_copy_load_but_not_without_the_pin(server, shelf, tmp_path):
     register(tmp_path / "bundle", shelf.name)
     shelf.client.copy_model_version(f"models:/{shelf.name}/1", f"{shelf.name}-copy")

@@ -79,6 +79,7 @@ def test_a_running_request_keeps_the_old_session_which_is_then_freed(shelf):
     assert registry.load(shelf.champion, offline=True).version == 2
 
 
+@pytest.mark.slow
 def test_trouble_is_reported_once_and_the_old_version_serves_on(shelf, gateway, caplog):
     shelf.add()
     changes = []
@@ -155,6 +156,7 @@ def swap_cat_and_dog(folder):
     ("bundle", "reason"),
     [({"seed": 1}, "its vectors differ"), ({"edit": swap_cat_and_dog}, "differ"), ({"scale": 6}, "6.00 times as long")],
 )
+@pytest.mark.slow
 def test_an_encoder_that_cannot_share_the_index_is_held_unless_allowed(shelf, bundle, reason):
     shelf.add(encoder=True)
     with (
@@ -196,6 +198,7 @@ def test_one_encode_uses_one_version_tokenizer_included(shelf):
     np.testing.assert_allclose(after, weights(seed=1, rows=len(WORDS))[[WORDS.index("dog")]], atol=0.03)
 
 
+@pytest.mark.slow
 def test_a_failing_callback_does_not_stop_the_watch(shelf, caplog):
     shelf.add()
     with registry.watch(shelf.production, interval=NEVER, on_change=lambda status: 1 / 0) as live:

@@ -48,6 +48,7 @@ def test_a_version_moved_in_the_ui_is_held_until_two_keys_approve_it(shelf, tmp_
         assert registry.rollback(name, alias="champion").version == 1 == live.refresh().version
 
 
+@pytest.mark.slow
 def test_a_removed_key_counts_for_nothing_and_the_history_says_so(shelf, tmp_path):
     shelf.add()
     assert said(main, "policy", shelf.name)["policy"] is None
@@ -66,6 +67,7 @@ def test_a_removed_key_counts_for_nothing_and_the_history_says_so(shelf, tmp_pat
     assert ["from lead" in move.reason for move in changes] == [True, False] and changes[1].by
 
 
+@pytest.mark.slow
 def test_an_approval_under_the_earlier_key_still_counts(shelf, tmp_path):
     shelf.add()
     set_policy(shelf.name, tmp_path, "lead")
@@ -77,6 +79,7 @@ def test_an_approval_under_the_earlier_key_still_counts(shelf, tmp_path):
     assert sign(shelf.name, 1, tmp_path / "lead.pem")["repeated"]
 
 
+@pytest.mark.slow
 def test_a_damaged_policy_admits_nothing_until_it_is_stored_again(shelf, tmp_path):
     shelf.add()
     shelf.client.set_registered_model_tag(shelf.name, POLICY_TAG, '{"a_rule_of_a_later_release": 1}')

@@ -158,6 +158,7 @@ def shadowed(number, name, mean):
     Store().client.set_model_version_tag("m", str(number), f"{evidence.TAG_PREFIX}a", evidence.model_dump_json())
 
 
+@pytest.mark.slow
 def test_disagreement_on_most_shadow_traffic_is_refused(tmp_path):
     add_versions(tmp_path / "b", "m", 2)
     for name, mean in [("same best label", 0.4), ("rank correlation", -0.2), ("entity F1", 0.1), ("cosine", 0.6)]:
@@ -268,6 +269,7 @@ def meeting_before_the_move(monkeypatch):
 
 
 @pytest.mark.parametrize(("slot", "uri"), SLOTS)
+@pytest.mark.slow
 def test_two_promotions_at_once_leave_one_holder_and_a_true_history(tmp_path, monkeypatch, slot, uri):
     add_versions(tmp_path / "b", "m", 2)
     meeting_before_the_move(monkeypatch)

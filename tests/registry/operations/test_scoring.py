@@ -63,6 +63,7 @@ def score_of(model, *pair):
 
 
 @pytest.mark.parametrize("task", ["embed", "rerank", "classify", "tag", "classify-image"])
+@pytest.mark.slow
 def test_a_worse_version_is_refused_and_an_equal_one_passes(tmp_path, task):
     add(tmp_path, task, {}, {"seed": 1}, {})
     path = write_examples(tmp_path / "eval.tsv", task)

@@ -60,6 +60,7 @@ def test_rows_that_depend_on_their_batch_are_never_split(tmp_path, forward):
     assert not built.wrong and built.coverage.independent_axis is None
 
 
+@pytest.mark.slow
 def test_a_large_batch_is_split_and_an_unchecked_length_is_refused(name):
     module = Around(lambda self, x, gain: {"y": self.layer(x).transpose(0, 1) * gain, "z": x.mean(1)})
     samples = [sample | {"gain": torch.tensor(2.0)} for sample in sequences(8, 16)]

@@ -95,6 +95,7 @@ class Spiky(nn.Module):
         return self.down(self.table(ids))
 
 
+@pytest.mark.slow
 def test_a_spiky_input_is_rotated_and_its_rows_stay_independent(tmp_path):
     model = exported(
         tmp_path, seeded(Spiky), lambda seed: {"ids": np.random.default_rng(seed).integers(500, size=(4, 99))}
