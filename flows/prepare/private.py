@@ -20,8 +20,11 @@ from registry.errors import InputError
 from registry.tensors import Feeds
 
 _NOTE = "The gates judged on your data, none of which is stored. The golden samples are {} stand-ins."
-_WAY_OUT = "Store yours with --user-text (user_text=True)."
-_IN_A_RECIPE = " Or give the recipe `without_user_text=`, which makes one with harmless samples."
+_WAY_OUT = (
+    "Give the recipe `without_user_text=`, which makes one with harmless samples, or store yours with --user-text "
+    "(user_text=True)."
+)
+_WAY_OUT_FOR_A_FILE = "Give it harmless samples, and store them with --user-text (user_text=True)."
 
 
 def without_user_data(recipe: Recipe, job: Job) -> tuple[Recipe, Job]:
@@ -36,7 +39,7 @@ def without_user_data(recipe: Recipe, job: Job) -> tuple[Recipe, Job]:
     if recipe.without_user_text:
         stand_ins, kind = _evaluation_of(replace(harmless, module=recipe.module)), "the recipe's"
     elif recipe.task.cases:
-        raise InputError(f"Your cases are not stored, and each load needs some to replay. {_WAY_OUT}{_IN_A_RECIPE}")
+        raise InputError(f"Your cases are not stored, and each load needs some to replay. {_WAY_OUT}")
     else:
         stored = replace(recipe, task=replace(recipe.task, evaluation_texts=(), evaluation_kinds=()))
         stand_ins, kind = _generated(recipe, job), "generated"
@@ -75,7 +78,7 @@ def _generated(recipe: Recipe, job: Job) -> Sequence[Feeds]:
     if not stand_ins:
         raise InputError(
             f"Your samples are not stored, so the golden samples get random values for {', '.join(by_name)}, and the "
-            f"model answers none of those. {_WAY_OUT}{'' if isinstance(job.module, Path) else _IN_A_RECIPE}"
+            f"model answers none of those. {_WAY_OUT_FOR_A_FILE if isinstance(job.module, Path) else _WAY_OUT}"
         )
     return stand_ins
 
