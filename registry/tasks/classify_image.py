@@ -9,6 +9,7 @@ from registry.bundle.evidence import Tolerance
 from registry.inputs.images import read_class_folders
 from registry.tasks import pictures, scores
 from registry.tasks.http import Fields, HttpForm
+from registry.tasks.images import files_in
 from registry.tasks.limits import DECISION_LIMITS, TENSOR_LIMITS, changed, decision_figures
 from registry.tasks.runner import Runner
 from registry.tasks.task import Pyfunc, Task
@@ -43,7 +44,7 @@ def metric(runner: Runner, examples: Sequence[tuple[Any, Any]]) -> dict[str, flo
 
 
 def _predict_for_mlflow(runner: Runner, table: Any) -> Any:
-    return scores.label_table(predict(runner, pictures.files_in(table), top_k=1))
+    return scores.label_table(predict(runner, files_in(table["image"]), top_k=1))
 
 
 TASK = Task(

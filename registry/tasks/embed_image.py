@@ -13,6 +13,7 @@ from registry.inputs.examples import DataFile
 from registry.inputs.images import ClassFolders, read_class_folders
 from registry.tasks import pictures
 from registry.tasks.http import HttpForm
+from registry.tasks.images import files_in
 from registry.tasks.limits import TENSOR_LIMITS, changed, decision_figures
 from registry.tasks.runner import Options, Runner
 from registry.tasks.scores import rank_correlation
@@ -93,7 +94,7 @@ def _schemas(manifest: Manifest) -> tuple[Any, Any]:
 
 
 def _predict_for_mlflow(runner: Runner, table: Any) -> Array:
-    return predict(runner, pictures.files_in(table))
+    return predict(runner, files_in(table["image"]))
 
 
 TASK = Task(

@@ -85,6 +85,15 @@ def from_base64(text: Any, index: int, kind: str = "Image") -> bytes:
         ) from None
 
 
+def files_in(column: Any, kind: str = "Image") -> list[Any]:
+    """MLflow decodes the base64 of some request forms, and passes that of others on as bytes."""
+    files = []
+    for index, cell in enumerate(column):
+        is_file = isinstance(cell, bytes | bytearray) and not cell.isascii()
+        files.append(cell if is_file else from_base64(cell if isinstance(cell, str) else cell.decode(), index, kind))
+    return files
+
+
 def to_base64(data: bytes) -> str:
     return base64.b64encode(data).decode()
 

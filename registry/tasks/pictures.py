@@ -84,15 +84,6 @@ def example(root: Path, manifest: Manifest) -> Any:
     return [{"image": json.loads((root / ITEMS_FILE).read_bytes())[0]}]
 
 
-def files_in(table: Any) -> list[Any]:
-    """MLflow decodes the base64 of some request forms, and passes that of others on as bytes."""
-    files = []
-    for index, cell in enumerate(table["image"]):
-        is_file = isinstance(cell, bytes | bytearray) and not cell.isascii()
-        files.append(cell if is_file else from_base64(cell if isinstance(cell, str) else cell.decode(), index))
-    return files
-
-
 def _feeds(runner: Runner, numbered: Sequence[Numbered]) -> Feeds:
     try:
         geometry = Geometry.model_validate(runner.options.get("geometry"))

@@ -18,7 +18,7 @@ from registry.bundle.manifest import Manifest
 from registry.errors import BundleError, InputError
 from registry.inputs.speech import built_in_files, read_transcripts
 from registry.tasks.http import Fields, HttpForm, as_list
-from registry.tasks.images import from_base64
+from registry.tasks.images import files_in, from_base64
 from registry.tasks.limits import FP32_REL_L2, FULL, HALF, REDUCED
 from registry.tasks.preprocessing import ITEMS_FILE
 from registry.tasks.runner import Runner
@@ -130,12 +130,7 @@ def _example(root: Path, manifest: Manifest) -> Any:
 def _predict_for_mlflow(runner: Runner, table: Any) -> Any:
     import pandas
 
-    files = []
-    for index, cell in enumerate(table["audio"]):
-        # MLflow decodes the base64 of some request forms, and passes that of others on as bytes.
-        is_file = isinstance(cell, bytes | bytearray) and not cell.isascii()
-        files.append(cell if is_file else from_base64(cell if isinstance(cell, str) else cell.decode(), index, "Audio"))
-    return pandas.DataFrame(predict(runner, files), columns=["text"])
+    return pandas.DataFrame(predict(runner, files_in(table["audio"], "Audio")), columns=["text"])
 
 
 PREPROCESSING = Preprocessing(_features, FEATURES_DIFFER_BY)
