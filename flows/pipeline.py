@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, SupportsIndex
 
 from flows.failures import naming_the_graph
+from flows.garbage import only_new_objects_collected
 from flows.job import Jobs
 from flows.prepare import describe_source, prepare, untouched_random_state
 from flows.prepare.chain import as_recipes, shipped_files, source_of
@@ -69,7 +70,8 @@ def run(given: Recipe | Recipes, name: str, settings: Settings) -> Exported:
 
         workspace = tempfile.TemporaryDirectory(prefix="ortship-", ignore_cleanup_errors=True)
         with export_run(store, name, _parameters(recipes, settings)) as run_id, workspace as folder:
-            manifest = build_bundle(Path(folder), recipes, jobs, settings)
+            with only_new_objects_collected():
+                manifest = build_bundle(Path(folder), recipes, jobs, settings)
             if shortfall := _shortfall(manifest, settings):
                 keep_evidence(store, run_id, manifest)
                 raise GateError(f"{shortfall}. Nothing was registered; the evidence is in MLflow run {run_id}.")

@@ -11,6 +11,7 @@ import click
 
 from flows.builder_options import EXPORTERS
 from flows.cli.build_options import engine_options, quantize_options
+from flows.garbage import seldom_collected
 from flows.settings import Settings
 from flows.variants.table import VARIANTS, default_variants
 from registry.bundle.evidence import Tolerance
@@ -72,7 +73,8 @@ def export_options(command: Callable[..., Any]) -> Callable[..., Any]:
             settings = Settings(variants or default_variants(), limits, reuse=not no_reuse, **chosen)
         except InputError as error:
             raise click.UsageError(one_line(error)) from None
-        return command(settings=settings, **others)
+        with seldom_collected():
+            return command(settings=settings, **others)
 
     return with_settings
 

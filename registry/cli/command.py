@@ -1,8 +1,10 @@
 """What every command shares: `--json`, logs on stderr, errors without a traceback, and the exit status."""
 
+import atexit
 import contextlib
 import errno
 import functools
+import gc
 import io
 import json
 import logging
@@ -110,6 +112,7 @@ class Commands(click.Group):
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper):
                 stream.reconfigure(errors="backslashreplace")
+        atexit.register(gc.freeze)  # or Python's last collections walk every library's objects, for seconds
         return super().main(*arguments, **options)
 
     def parse_args(self, context: click.Context, words: list[str]) -> list[str]:
