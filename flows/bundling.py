@@ -38,7 +38,7 @@ def build_bundle(root: Path, recipes: Recipes, jobs: Jobs, settings: Settings) -
         quick = {name: on_gpu.enter_context(reference_on_gpu(job)) for name, job in jobs.items()}
         evaluation = evaluate_checkpoint(root, manifest, recipes, quick, threads)
         manifest = _with_golden(root, manifest, golden_to_store(recipes, quick, evaluation))
-        evaluation = replace(evaluation, manifest=manifest)
+        evaluation = replace(evaluation, manifest=manifest, is_timed_again=True)
         if len(names) > 1:
             jobs = {name: ready_to_quantize(name, recipes, jobs, quick[name].reference, evaluation) for name in jobs}
     has_stand_ins = any(job.stand_ins for job in jobs.values())

@@ -30,6 +30,7 @@ class Evaluation:
     scorers: Mapping[str, Scorer] = field(default_factory=dict)  # the metric of each graph that has its own
     examples: Sequence[Any] = ()  # for the task's metric
     baseline: Mapping[str, float] = field(default_factory=dict)  # the checkpoint's scores by both
+    is_timed_again: bool = False  # the CPU's variants are timed side by side afterwards, so a quick look will do
 
     @classmethod
     def stored(cls, root: Path, manifest: Manifest, threads: int | None = None) -> "Evaluation":

@@ -14,8 +14,9 @@ from registry.errors import GateError, RegistryError
 from registry.evidence.evaluation import Evaluation, now
 from registry.evidence.gates import Gate
 from registry.faults import raise_if_host_fault
+from registry.measuring.busy import free_share
 from registry.measuring.parity import IncomparableError, RowError, compare, row_errors, summarize
-from registry.measuring.timer import latency_of_slow_calls, measure_latencies, measure_latency
+from registry.measuring.timer import latency_of_slow_calls, measure_latencies, measure_latency, why_unreliable
 from registry.tensors import Array, Feeds, Outputs, Run
 
 _WORST_KEPT = 5
@@ -37,6 +38,9 @@ def measure_graph(graph: str, run: Run, provider: str, host: Host, evaluation: E
         typical, threads = evaluation.typical_feeds(graph), host.threads if provider == CPU else 1
         shape = shape_label(signature, typical)
         latency = latency_of_slow_calls(times.get(shape, ()), shape, threads)
+        if latency is None and evaluation.is_timed_again and provider == CPU:
+            latency = measure_latency(partial(run, typical), shape, times.get(shape, ()))
+            latency = latency.replace(unreliable=why_unreliable([free_share(threads)], [[latency.p50_ms]]))
         latency = latency or time_typical(run, signature, typical, threads)
         by_shape = _latency_by_shape(run, signature, samples, times, latency)
         batch_dependent = _depends_on_other_rows(run, signature, samples, outputs)
@@ -120,7 +124,7 @@ def _latency_by_shape(
         elif (last := times[shape][-1]) > _TOO_SLOW_TO_REPEAT:
             latencies.append(Latency(shape=shape, p50_ms=last, p95_ms=last, runs=1))
         else:
-            latencies.append(measure_latency(partial(run, samples[index].inputs), shape, seconds=0.1))
+            latencies.append(measure_latency(partial(run, samples[index].inputs), shape, times[shape]))
     return tuple(latency.replace(unreliable=typical.unreliable) for latency in latencies)
 
 

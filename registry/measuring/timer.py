@@ -21,6 +21,7 @@ Clock = Callable[[], float]
 TIMING_CONFIG: Mapping[str, str] = {"session.force_spinning_stop": "1"}
 TIE = 1.03  # a smaller ratio of times is noise
 _WARM_UP_CALLS = 5
+_FEWEST_CALLS, _MOST_CALLS = 3, 200  # of a quick look
 _TURN_CALLS = 20
 _TURN_SECONDS = 0.1
 _SECONDS_BETWEEN_LOOKS = 0.25  # at the host's load
@@ -102,11 +103,17 @@ def why_unreliable(shares: Sequence[float], rounds: Sequence[Sequence[float]]) -
     return ""
 
 
-def measure_latency(call: Timed, shape: str, seconds: float) -> Latency:
-    """A quick look at one run: warm up, then time calls for about `seconds`."""
-    calls = [call]
-    time_in_rounds(calls, least=1, most=_WARM_UP_CALLS, seconds=seconds / 5)
-    [times] = time_in_rounds(calls, least=3, most=200, seconds=seconds)
+def measure_latency(call: Timed, shape: str, earlier: Sequence[float] = ()) -> Latency:
+    """A quick look at one run. `earlier` has the milliseconds of like calls that were made anyway.
+
+    Where those were long, they are the warm-up. A long warm-up counts too, if the next call was no quicker for it.
+    """
+    warm_up = list(earlier) if _are_long(earlier) else _repeat(call, _TURN_SECONDS / 5, _WARM_UP_CALLS)
+    times = _repeat(call, _TURN_SECONDS, _MOST_CALLS)
+    if _are_long(times) and _are_alike(warm_up + times):
+        times += warm_up
+    while len(times) < _FEWEST_CALLS and not _are_slow_and_alike(times):
+        times += _repeat(call, 0)
     return _latency(times, shape)
 
 
@@ -122,8 +129,16 @@ def race(runs: Sequence[Run], feeds: Feeds) -> list[float]:
     return [min(first + second) for first, second in zip(times, more, strict=True)]
 
 
+def _are_long(times: Sequence[float]) -> bool:
+    return min(times, default=0) > _TURN_SECONDS * 1000
+
+
 def _are_slow_and_alike(times: Sequence[float]) -> bool:
-    return len(times) > 1 and min(times) > _SLOW_MS and max(times) < _MOST_SPREAD * min(times)
+    return len(times) > 1 and min(times) > _SLOW_MS and _are_alike(times)
+
+
+def _are_alike(times: Sequence[float]) -> bool:
+    return max(times) < _MOST_SPREAD * min(times)
 
 
 def _repeat(call: Timed, seconds: float, most: float = math.inf, clock: Clock = time.perf_counter) -> list[float]:

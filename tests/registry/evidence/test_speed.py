@@ -12,7 +12,7 @@ from registry.bundle.attached import evidence_tag, with_attached
 from registry.devices.hardware import cpu_quota
 from registry.evidence import summary
 from registry.measuring.busy import free_threads
-from registry.measuring.timer import latency_of_slow_calls, measure_latencies, why_unreliable
+from registry.measuring.timer import latency_of_slow_calls, measure_latencies, measure_latency, why_unreliable
 from registry.operations.description import render_description, verdict_tags
 from tests.support.bundles import write_bundle
 
@@ -57,6 +57,12 @@ def test_a_slow_first_call_is_not_counted():
     pauses = iter([0.35])
     [latency] = measure_latencies([lambda: time.sleep(next(pauses, 0))], "fixed", threads=1)
     assert latency.runs > 2
+
+
+def test_a_cold_call_that_was_made_anyway_is_not_counted():
+    latency = measure_latency(lambda: None, "fixed", earlier=[1e9])
+    assert latency.runs >= 3
+    assert latency.p95_ms < 1e6
 
 
 def test_a_wide_spread_is_unreliable_and_one_slow_round_is_not():
