@@ -1,6 +1,7 @@
 """Find nodes and constants in an ONNX graph, and rewrite a copy of it."""
 
 import itertools
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from onnx_ir.passes import common as passes
 from registry.tensors import Array
 
 MICROSOFT = "com.microsoft"
+_READING = threading.Lock()  # layers may share a tensor, and one thread must not unmap it under another
 
 
 def opset_of(model: ir.Model) -> int:
@@ -86,9 +88,10 @@ def stored(value: ir.Value | None) -> ir.TensorProtocol | None:
 
 def read(tensor: ir.TensorProtocol) -> Array:
     """A private copy, so that the pages of a side file do not pile up in memory."""
-    array = np.array(tensor.numpy())
-    if isinstance(tensor, ir.ExternalTensor):
-        tensor.release()
+    with _READING:
+        array = np.array(tensor.numpy())
+        if isinstance(tensor, ir.ExternalTensor):
+            tensor.release()
     return array
 
 

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 import onnx_ir as ir
+from threadpoolctl import threadpool_limits
 
 from flows.graph.layer_groups import Layer, LayerGroup
 from flows.variants.quantize import clipping, convolutions, weights
@@ -16,6 +18,7 @@ from flows.variants.quantize.weights import IntegerLayer, Mode, Smoothing
 from registry.tensors import Feeds
 
 _CORRELATION_BYTES = 1.5 * 2**30  # the widest layer groups beyond this are rounded to nearest
+_MOST_THREADS = 8  # each holds several copies of a layer's weights and covariance
 _FEW_ROWS = 1 / 8  # of the busiest layer's
 _MOST_FEW_ROWS = 32
 _MASK_MAGNITUDE = 1e8  # beyond it, a tensor holds a mask's stand-in for infinity
@@ -83,6 +86,15 @@ class Calibrated:
         if key not in self._integers:
             self._integers[key] = self._quantize(group, mode, smoothquant)
         return self._integers[key]
+
+    def round_in_parallel(self, plan: Plan) -> None:
+        """Compute the integers of the plan's dense layers ahead, one layer group to a thread.
+
+        That is quicker than BLAS's own threads, as NumPy and SciPy each have a pool, and those spin against each other.
+        """
+        dense = [group for group, mode in plan.modes.items() if group.kind == "dense" and mode != "fp32"]
+        with threadpool_limits(1, "blas"), ThreadPoolExecutor(min(self.threads or 1, _MOST_THREADS)) as pool:
+            list(pool.map(lambda group: self.integers(group, plan.mode(group), plan.smoothquant), dense))
 
     def _quantize(self, group: LayerGroup, mode: Mode, smoothquant: bool) -> list[IntegerLayer]:
         if group.kind == "table":

@@ -1,6 +1,6 @@
 """Watch activations and choose their ranges. Every sample counts, whatever its shape, and memory stays constant."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +8,7 @@ import onnx_ir as ir
 from scipy.linalg.blas import ssyrk
 from scipy.special import rel_entr
 
+from flows.graph import onnx_files
 from flows.graph.sessions import inner_tensors
 from flows.variants.quantize import rotation
 from flows.variants.quantize.rounding import Feedback, error_feedback
@@ -15,6 +16,7 @@ from registry.tensors import Array, Feeds
 
 BINS = 2048
 _RESERVOIR_ROWS = 192
+_MOST_GATHERED_BYTES = 128 * 2**20
 PERCENTILE = 99.999
 _LEVELS = 128
 
@@ -124,16 +126,38 @@ def collect_statistics(
 ) -> dict[str, Statistics]:
     """`axes` gives the channel axis of each tensor. One that is always empty gets no statistics."""
     statistics: dict[str, Statistics] = {}
+    most_bytes = min(onnx_files.weight_bytes(model), _MOST_GATHERED_BYTES)
     with np.errstate(all="ignore"):
-        for tensors in inner_tensors(model, axes, samples, threads):
-            for name, tensor in tensors.items():
-                if tensor.size and tensor.ndim and tensor.dtype == np.float32:
-                    rows = _rows(tensor, axes[name])
-                    if name not in statistics:
-                        keep_peaks = axes[name] == -1 and rows.shape[1] % rotation.SIZE == 0
-                        statistics[name] = Statistics(rows, name in correlate, keep_peaks)
-                    statistics[name].add(rows)
+        for name, rows in _gathered_rows(inner_tensors(model, axes, samples, threads), axes, most_bytes):
+            if name not in statistics:
+                keep_peaks = axes[name] == -1 and rows.shape[1] % rotation.SIZE == 0
+                statistics[name] = Statistics(rows, name in correlate, keep_peaks)
+            statistics[name].add(rows)
     return statistics
+
+
+def _gathered_rows(samples: Iterable[Feeds], axes: Mapping[str, int], most_bytes: int) -> Iterator[tuple[str, Array]]:
+    """Each tensor's rows, from many samples at a time.
+
+    BLAS is slow on a few rows. Its threads also spin after a call, and would slow each next run of the graph.
+    """
+    gathered: dict[str, list[Array]] = {}
+    held = 0
+    for tensors in samples:
+        for name, tensor in tensors.items():
+            if tensor.size and tensor.ndim and tensor.dtype == np.float32:
+                gathered.setdefault(name, []).append(_rows(tensor, axes[name]))
+                held += tensor.nbytes
+        if held > most_bytes:
+            yield from _emptied(gathered)
+            held = 0
+    yield from _emptied(gathered)
+
+
+def _emptied(gathered: dict[str, list[Array]]) -> Iterator[tuple[str, Array]]:
+    for name in list(gathered):
+        parts = gathered.pop(name)
+        yield name, parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def collect_histograms(

@@ -86,6 +86,7 @@ def _build(build: Build) -> Built:
         return Built(None, reason=NOTHING_TO_QUANTIZE)
 
     def write(plan: Plan) -> ir.Model:
+        calibrated.round_in_parallel(plan)
         written = use_2d_convolutions(fold_factors(write_plan(calibrated, plan)))
         return use_flash_attention(written) if is_long else written  # on short rows, the choice would cost time
 
