@@ -15,8 +15,8 @@ from flows.progress import log
 from flows.publish import writes
 from flows.publish.flavors import write_flavors
 from flows.publish.tracking import log_evidence, log_variants, logged_model_name
-from registry.bundle.files import sha256_of
-from registry.bundle.manifest import MANIFEST_NAME, Manifest, parse_manifest
+from registry.bundle.files import describe_file, sha256_of
+from registry.bundle.manifest import MANIFEST_NAME, File, Manifest, parse_manifest
 from registry.errors import BundleError, InputError, RegistryError
 from registry.escape import one_line
 from registry.operations.description import REPORT_NAME, page_links, render_description, show_policy, verdict_tags
@@ -147,14 +147,23 @@ def storing_bundle(store: Store, run: Run, root: Path, manifest: Manifest, name:
     model = writes.create_logged_model(store, run, logged_model_name(f"{name} bundle{step}"), tags)
     try:
         yield model
-        paths = sorted(path for path in root.rglob("*") if path.is_file())
+        files = _every_file(root, manifest)
         send = functools.partial(store.client.log_model_artifacts, model.model_id, str(root))
-        writes.upload(store, "the bundle", model.artifact_location, root, paths, send)
+        writes.upload(store, "the bundle", model.artifact_location, root, files, send)
         with store.calls("storing the bundle", retries=PATIENT_RETRIES):
             store.client.finalize_logged_model(model.model_id, "READY")
     except BaseException:
         discard(store, model)
         raise
+
+
+def _every_file(root: Path, manifest: Manifest) -> list[File]:
+    """The manifest's files keep the hashes with which they were measured."""
+    measured, files = {root / file.path: file for file in manifest.files}, []
+    for path in sorted(root.rglob("*")):
+        if path.is_file():
+            files.append(measured.get(path) or describe_file(root, path))
+    return files
 
 
 def discard(store: Store, model: LoggedModel) -> None:
@@ -183,7 +192,8 @@ def _upload_to_run(store: Store, run: Run, folder: Path, paths: Sequence[Path]) 
         for path in paths:
             store.client.log_artifact(run.info.run_id, str(path))
 
-    writes.upload(store, "the report", run.info.artifact_uri, folder, paths, send)
+    files = [describe_file(folder, path) for path in paths]
+    writes.upload(store, "the report", run.info.artifact_uri, folder, files, send)
 
 
 def _is_linked(store: Store) -> bool:

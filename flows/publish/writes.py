@@ -9,7 +9,7 @@ from typing import Any
 
 from mlflow.entities import LoggedModel, LoggedModelOutput, Metric, Param, Run, RunTag
 
-from registry.bundle.files import describe_file
+from registry.bundle.files import is_intact
 from registry.bundle.manifest import File
 from registry.errors import BundleError, OutageError
 from registry.operations.export_runs import REQUEST_TAG
@@ -73,18 +73,20 @@ def log_to_run(
 
 
 def upload(
-    store: Store, label: str, location: str, root: Path, paths: Sequence[Path], send: Callable[[], object]
+    store: Store, label: str, location: str, root: Path, files: Sequence[File], send: Callable[[], object]
 ) -> None:
-    """Store files of `root` with `send`, read each back, and send again those that are not there as they are here."""
+    """Store files of `root` with `send`, read each back, and send again those that are not there as described."""
     stored, failure = StoredFolder(store, label, lambda: location, PATIENT_RETRIES), None
     try:
         with stored.changing(f"storing {label}"):
             send()
     except OutageError as error:
         failure = error  # The files may have arrived all the same.
-    for path in paths:
-        file, attempts = describe_file(root, path), RETRIES + 1
+    for file in files:
+        attempts = RETRIES + 1
         while not _is_stored(stored, file, failure):
+            if not is_intact(root, file):
+                raise BundleError(f"{file.path} changed after it was measured. Export again.")
             if not attempts:
                 raise OutageError(
                     f"{file.path} of {label} was sent several times, and the store has not kept it as it was sent. "
@@ -92,7 +94,7 @@ def upload(
                 )
             attempts -= 1
             with contextlib.suppress(OutageError), stored.changing(f"storing {file.path}"):
-                stored.repository.log_artifact(str(path), file.path.rpartition("/")[0] or None)
+                stored.repository.log_artifact(str(root / file.path), file.path.rpartition("/")[0] or None)
 
 
 def _is_stored(stored: StoredFolder, file: File, failure: OutageError | None) -> bool:
