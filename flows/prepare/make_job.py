@@ -49,6 +49,7 @@ def prepare(recipe: Recipe) -> Job:
         ]
         space = replace(space, ranges=measured)
         first, typical = subject.samples[0], space.corner("opt")
+        given = next((feeds for feeds in subject.samples if sizes_of(prober.axes, feeds) == typical), None)
         job = Job(
             module=subject.module,
             reference=subject.reference,
@@ -59,7 +60,7 @@ def prepare(recipe: Recipe) -> Job:
                 seeds=(subject.seed,) if subject.seed else (),
             ),
             trace=trace,
-            typical=first if seen[0] == typical else prober.make(everything, typical, new=False) or first,
+            typical=given or prober.make(everything, typical, new=False) or first,
             calibration=sets["calibration"],
             search=sets["search"],
             evaluation=sets["evaluation"],

@@ -102,7 +102,7 @@ class _Rotary(nn.Module):
 
     def __init__(self, dim_head: int) -> None:
         super().__init__()
-        self.register_buffer("inv_freq", 10000.0 ** -(torch.arange(0, dim_head, 2) / dim_head))
+        self.register_buffer("inv_freq", 10000.0 ** -(torch.arange(0, dim_head, 2, device="cpu") / dim_head))
 
     def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """Cosines and signed sines, [T, dim_head], for rotating adjacent pairs of channels."""

@@ -21,6 +21,7 @@ from registry.tensors import Feeds
 
 MIN_FRAMES, MAX_FRAMES = 4, 3000
 _DEMO = Source(kind="demo", name="toy student", step=TRAINING_STEPS)
+_TRACED_FRAMES = 72  # the first sample is traced, and runs again for each rewrite
 _MOST_CALIBRATED = 16  # of the user's utterances
 
 FrameCounts = tuple[int, int]  # frames in all, and how many of them are padding
@@ -40,7 +41,6 @@ def student_recipe(
     calibration, search, evaluation = _split(utterances)
     random = np.random.default_rng(0)
     # Short rollouts keep the full-size search cheap; the evaluation covers the typical length and both ends.
-    # The first sample is also the one that is traced and probed, many times over.
     calibration_lengths = [(96, 0), (160, 40), (256, 0), (128, 0), (MIN_FRAMES, 0), (24, 6)]
     calibration_lengths += [(128, 0)] * (min(len(calibration), _MOST_CALIBRATED) - len(calibration_lengths))
     evaluation_lengths = [(frames, 0), (MIN_FRAMES, 0), (frames // 6 + MIN_FRAMES, frames // 24), (37, 9)]
@@ -53,7 +53,7 @@ def student_recipe(
     student, source = load_student(checkpoint) if checkpoint else (train_demo_student(), _DEMO)
     recipe = Recipe(
         module=student,
-        samples=_starts(random, [], [(frames, 0)]),
+        samples=[*_starts(np.random.default_rng(1), [], [(_TRACED_FRAMES, 0)]), *_starts(random, [], [(frames, 0)])],
         axes={name: {2: "T"} for name in ("x", "mask", "mu", "cond")},
         ranges={"T": (shortest, frames, MAX_FRAMES)},
         outputs=["v"],
