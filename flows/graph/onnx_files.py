@@ -1,5 +1,8 @@
 """Read and write ONNX files for every step that rewrites a graph. Needs no torch."""
 
+import contextlib
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx_ir as ir
@@ -9,6 +12,7 @@ from registry.errors import InputError
 
 # Protobuf stops at 2 GiB, and long before that a mapped side file needs far less memory than a parsed one.
 SIDE_FILE_BYTES = 512 * 2**20
+_QUICKER_APART_BYTES = 16 * 2**20  # a side file is written and opened in a quarter of the time
 _KEPT_INLINE_BYTES = 1024  # shape inference reads small tensors, and cannot read them from a side file
 
 
@@ -40,6 +44,28 @@ def save(model: ir.Model, path: Path, *, weights_apart: bool = False) -> None:
     else:
         ir.save(ir.external_data.load_to_model(model), path, format="protobuf")
         side_file.unlink(missing_ok=True)
+
+
+def save_for_now(model: ir.Model, path: Path) -> None:
+    """Write a file that is not shipped, in whichever form is quicker."""
+    save(model, path, weights_apart=weight_bytes(model) > _QUICKER_APART_BYTES)
+
+
+@contextlib.contextmanager
+def openable(model: ir.Model) -> Iterator[tuple[Path | bytes, Path]]:
+    """Yield the model for ONNX Runtime, and the folder of its side file. Weights that are in one are not copied."""
+    folders, held = set(), 0
+    for tensor in tensors(model):
+        if isinstance(tensor, ir.ExternalTensor):
+            folders.add(Path(tensor.base_dir).absolute())
+        elif tensor.dtype != ir.DataType.STRING:
+            held += tensor.nbytes
+    if len(folders) == 1 and held <= _QUICKER_APART_BYTES:
+        yield ir.to_proto(model).SerializeToString(), folders.pop()
+        return
+    with tempfile.TemporaryDirectory(prefix="ortship-", ignore_cleanup_errors=True) as folder:
+        save_for_now(model, Path(folder, "model.onnx"))
+        yield Path(folder, "model.onnx"), Path(folder)
 
 
 def weight_bytes(model: ir.Model) -> int:

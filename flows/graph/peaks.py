@@ -1,24 +1,24 @@
 """The largest magnitude that each tensor of a graph takes on real inputs."""
 
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
-from flows.graph.editor import nodes_of
+from flows.graph import onnx_files
+from flows.graph.editor import name_of, nodes_of
 from flows.graph.sessions import NO_PREPACKING
 from registry.bundle.evidence import CPU
-from registry.devices.session import session_options
+from registry.devices.session import SIDE_FOLDER, session_options
 from registry.devices.target import Target
-from registry.tensors import Feeds
+from registry.tensors import Array, Feeds
 
 FLOAT = ir.DataType.FLOAT
 Peaks = dict[ir.Value | ir.Node, float]
 
 
-def measure_peaks(model: ir.Model, home: Path, samples: Iterable[Feeds], threads: int) -> Peaks:
+def measure_peaks(model: ir.Model, samples: Iterable[Feeds], threads: int) -> Peaks:
     """The largest magnitude of every fp32 tensor. Each is reduced as soon as it exists, so none is held.
 
     An Attention node's scores are no tensor of the graph, and yet some kernels store them. They go by the node.
@@ -42,11 +42,9 @@ def measure_peaks(model: ir.Model, home: Path, samples: Iterable[Feeds], threads
             graph.insert_before(graph[0], [size, peak])
         graph.outputs.append(peak.outputs[0])
         probes += [size, peak]
-    session = _open_in_graph_order(ir.to_proto(model).SerializeToString(), home, threads)
-    names = [value.name for value in graph.outputs[len(outputs) :]]
+    largest = _largest_outputs(model, [name_of(value) for value in graph.outputs[len(outputs) :]], samples, threads)
     del graph.outputs[len(outputs) :]
     graph.remove(probes, safe=True)
-    largest = np.max([session.run(names, feeds) for feeds in samples], axis=0) if names else []
     peaks: Peaks = dict(zip(watched, map(float, largest), strict=True))
     for weight in filter(is_float, graph.initializers.values()):
         peaks[weight] = _peak(weight)
@@ -56,12 +54,18 @@ def measure_peaks(model: ir.Model, home: Path, samples: Iterable[Feeds], threads
     return peaks
 
 
-def _open_in_graph_order(model: bytes, home: Path, threads: int) -> ort.InferenceSession:
+def _largest_outputs(model: ir.Model, names: list[str], samples: Iterable[Feeds], threads: int) -> Array:
+    if not names:
+        return np.zeros(0)
     options = session_options(Target(), threads, NO_PREPACKING, arena=False)
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # the default order would run the probes last
-    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(home.absolute()))
-    return ort.InferenceSession(model, options, providers=[CPU])
+    with onnx_files.openable(model) as (source, folder):
+        options.add_session_config_entry(SIDE_FOLDER, str(folder))
+        session = ort.InferenceSession(source, options, providers=[CPU])
+        largest: Array = np.max([session.run(names, feeds) for feeds in samples], axis=0)
+        del session  # it maps the file that is about to go
+    return largest
 
 
 def is_float(value: ir.Value) -> bool:

@@ -23,7 +23,6 @@ _DISABLED = "optimization.disable_specified_optimizers"
 # It also applies two fusions that can be slower than their parts on x86: SkipLayerNormalization by eight times.
 LEAN_CONFIG: Mapping[str, str] = {_DISABLED: "WeightBiasQuantization;SkipLayerNormFusion;BiasGeluFusion"}
 NO_PREPACKING: Mapping[str, str] = {"session.disable_prepacking": "1"}  # packing holds the weights a second time
-_QUICKER_APART_BYTES = 16 * 2**20  # a side file is written and opened in a quarter of the time
 _EVENT = re.compile(r'"dur" ?: ?(\d+).*?"name" ?: ?"(.*)_kernel_time".*"op_name" ?: ?"(\w+)"')
 _INTEGER = {"MatMulIntegerToFloat", "DynamicQuantizeMatMul", "MatMulInteger", "QLinearMatMul", "QGemm", "MatMulNBits"}
 _KINDS = {
@@ -38,11 +37,9 @@ _KINDS = {
 
 @contextlib.contextmanager
 def running(model: ir.Model, threads: int | None, config: Mapping[str, str]) -> Iterator[Run]:
-    """Run a model from a temporary file. The session is freed when the block ends."""
-    with tempfile.TemporaryDirectory(prefix="ortship-", ignore_cleanup_errors=True) as folder:
-        path = Path(folder, "model.onnx")
-        onnx_files.save(model, path, weights_apart=onnx_files.weight_bytes(model) > _QUICKER_APART_BYTES)
-        sessions = [open_session(path, threads=threads, config=config)]
+    """Run a model that has no file yet. The session is freed when the block ends."""
+    with onnx_files.openable(model) as (source, folder):
+        sessions = [open_session(source, threads=threads, config=config, side_folder=folder)]
         try:
             yield lambda feeds: sessions[0].run(feeds)
         finally:

@@ -1,6 +1,9 @@
 """Make an exported graph fit to ship: folded, with the signature's interface, and nothing of this machine in it."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -23,7 +26,8 @@ def tidy(model: ir.Model, signature: Signature) -> None:
     common.RemoveInitializersFromInputsPass()(model)
     _set_inputs(model.graph, signature)
     # The quantizers see a weight only where it feeds its operator directly, so even the largest are folded.
-    optimizer.optimize_ir(model, input_size_limit=_ANY_SIZE, output_size_limit=2**20, should_fold=_should_fold)
+    with _only_slices_searched():
+        optimizer.optimize_ir(model, input_size_limit=_ANY_SIZE, output_size_limit=2**20, should_fold=_should_fold)
     _restore_lost_constants(model)
     for value, spec in zip(model.graph.outputs, signature.outputs, strict=True):
         value.shape = ir.Shape(spec.shape)
@@ -34,6 +38,18 @@ def use_oldest_format(model: ir.Model) -> None:
     """Set the lowest IR version: a runtime that is old enough to need an old opset refuses a new one."""
     needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset_of(model))], ignore_unknown=True)
     model.ir_version = max(needed, _WEIGHTS_APART_FROM_INPUTS)
+
+
+def _only_slices_searched() -> AbstractContextManager[object]:
+    """The optimizer's rule for a pair of slices walks the whole graph for each node, even one that is no slice."""
+    from onnxscript.rewriter.rules.common import slice_split_rule
+
+    try_rewrite = slice_split_rule.try_rewrite
+
+    def on_slices(model: ir.Model, graph: ir.Graph, node: ir.Node, **options: Any) -> Any:
+        return try_rewrite(model, graph, node, **options) if node.op_type == "Slice" else None
+
+    return mock.patch.object(slice_split_rule, "try_rewrite", on_slices)
 
 
 def _should_fold(node: ir.Node) -> bool | None:

@@ -77,7 +77,7 @@ def write_fp16(
     """Convert a graph. `fused` counts what `fuse_for_gpu` did to it; without that, TensorRT takes the result."""
     model = _load_typed(onnx)
     samples = _draw(pools, 8 if onnx_files.weight_bytes(model) > onnx_files.SIDE_FILE_BYTES else 32)
-    peaks = measure_peaks(model, onnx.parent, samples, threads or cpu_quota())
+    peaks = measure_peaks(model, samples, threads or cpu_quota())
     kept = kept_in_fp32(model.graph, peaks)
     converted = convert(model.graph, kept, _FOLLOWERS | _FUSED_FOLLOWERS if fused else _FOLLOWERS)
     if not converted:
@@ -102,7 +102,7 @@ def _write_fused(build: Build, path: Path, inputs: Sequence[Feeds]) -> dict[str,
     fuse = partial(fuse_for_gpu, signature=build.job.signature, samples=inputs, threads=build.threads)
     model, counts = checked_rewrite(_load_typed(build.parent), fuse, list(map(Sample, inputs, outputs)), build.threads)
     if counts:
-        onnx_files.save(model, path)
+        onnx_files.save_for_now(model, path)
     return counts
 
 

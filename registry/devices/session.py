@@ -28,6 +28,7 @@ from registry.faults import RunOutOfMemoryError, is_out_of_memory
 from registry.tensors import Feeds, Outputs, Run
 
 SHRINKAGE = "memory.enable_memory_arena_shrinkage"
+SIDE_FOLDER = "session.model_external_initializers_file_folder_path"
 _CPU_FUSIONS = "optimization.disable_specified_optimizers"  # fusions that were slower on the CPU; a GPU keeps them
 _STOP_SPINNING = "session.force_spinning_stop"
 _LOG_ERRORS, _LOG_FATAL = 3, 4
@@ -154,10 +155,11 @@ def open_session(
     arena: bool = True,
     shrink_arena: bool = True,
     sizes: Mapping[str, int] | None = None,
+    side_folder: Path | None = None,
 ) -> Session:
     """Raises DeviceError where the provider does not open, and BundleError where the CPU rejects the model.
 
-    `sizes` fixes dynamic axes by name.
+    `sizes` fixes dynamic axes by name. `side_folder` holds the side file of a model that is given as bytes.
     """
     target = target or Target()
     if threads is not None and (type(threads) is not int or not 1 <= threads <= 1024):
@@ -166,6 +168,8 @@ def open_session(
     options = session_options(target, threads, config or {}, arena)
     for axis, size in (sizes or {}).items():
         options.add_free_dimension_override_by_name(axis, size)
+    if side_folder:
+        options.add_session_config_entry(SIDE_FOLDER, str(side_folder))
     if target.provider == CPU:
         try:
             session = _create(model, target, options, list(target.providers))

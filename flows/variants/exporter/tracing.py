@@ -21,6 +21,7 @@ from flows.prepare.flat import Flat
 from flows.prepare.isolation import plain_torch, working_copy
 from flows.variants.exporter.guards import Findings, Guarded, attach_guards
 from flows.variants.exporter.replacements import standing_in
+from flows.variants.exporter.weights import attach_weights, weights_set_aside
 
 _TORCH_LOGGERS = ("torch", "torch.onnx", "torch.export", "torch._dynamo", "torch.fx", "torch._subclasses")
 _NOISY = (*_TORCH_LOGGERS, "onnxscript", "onnx_ir")
@@ -52,8 +53,10 @@ def _torchscript(guarded: Guarded, job: Job, shared: Mapping[str, Any], path: Pa
     tensors = guarded.flat.tensors(job.trace)
     scripted = any(isinstance(part, torch.jit.ScriptModule) for part in guarded.modules())
     module = torch.jit.trace(guarded, tensors, check_trace=False) if scripted else guarded
-    torch.onnx.export(module, tensors, str(path), dynamo=False, dynamic_axes=axes, **shared)
+    with weights_set_aside() as weights:
+        torch.onnx.export(module, tensors, str(path), dynamo=False, dynamic_axes=axes, **shared)
     model = onnx_files.load(path)
+    attach_weights(model.graph, weights)
     attach_guards(model, guarded.findings.guarded_at)
     return model
 

@@ -3,6 +3,7 @@ import onnx_ir as ir
 import pytest
 
 from flows.graph import onnx_files
+from flows.graph.sessions import running
 from registry.devices.session import open_session
 from registry.errors import InputError
 
@@ -27,6 +28,15 @@ def test_a_side_file_is_written_only_when_large_and_never_grows(tmp_path, monkey
     onnx_files.save(onnx_files.load(path), path)
     assert not side_file.exists()
     assert np.array_equal(open_session(path).run({"x": np.eye(32, dtype=np.float32)})["y"], WEIGHT)
+
+
+def test_weights_in_a_side_file_are_run_from_where_they_are(tmp_path):
+    onnx_files.save(product(), tmp_path / "model.onnx", weights_apart=True)
+    model = onnx_files.load(tmp_path / "model.onnx")
+    with onnx_files.openable(model) as (_, folder):
+        assert folder == tmp_path
+    with running(model, 1, {}) as run:
+        assert np.array_equal(run({"x": np.eye(32, dtype=np.float32)})["y"], WEIGHT)
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,13 @@ def test_branches_that_the_samples_never_take_are_found(tmp_path, condition, whe
     assert where in exported(tmp_path, branching(condition), inputs(8, 16), exporter="torchscript").reason
 
 
+def test_large_weights_are_in_the_graph_and_are_not_its_inputs(tmp_path):
+    module = nn.Sequential(nn.Linear(8, 128), nn.Tanh(), nn.Linear(128, 128))
+    built = exported(tmp_path, module, inputs(8, 16), exporter="torchscript")
+    assert [value.name for value in onnx.load(built.model).graph.input] == ["input"]
+    assert_matches(built, module, inputs(19)[0])
+
+
 def test_a_stated_range_on_one_side_of_a_branch_is_all_that_is_covered(tmp_path):
     module = branching(lambda x: x.shape[1] > 20)
     built = exported(tmp_path, module, inputs(8, 16), ranges={"length": (1, 20)})
