@@ -37,6 +37,7 @@ dependencies:
       - sentencepiece>=0.2
       - tensorrt-rtx>=1.7,<2; sys_platform != 'darwin'
       - tokenizers>=0.22,<0.24
+      - threadpoolctl>=3.5
       - torch==2.13.0
       - transformers>=5.0,<6
       - unidic-lite>=1.0.8

@@ -44,8 +44,14 @@ class MissingFileError(BundleError):
 class _Received:
     """What one attempt has brought so far."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_compared: bool = True) -> None:
         self.size, self.digest, self.ended = 0, hashlib.sha256(), False
+        self._is_compared = is_compared  # with what another attempt brings
+
+    def add(self, chunk: bytes) -> None:
+        self.size += len(chunk)
+        if self._is_compared:
+            self.digest.update(chunk)
 
 
 class StoredFolder:
@@ -65,7 +71,7 @@ class StoredFolder:
         `size` is the expected one, if known. Unless `consume` checks a hash, the store's listing must confirm the size.
         """
         if mlflow_adapter.storage_kind(self.repository) == "disk":
-            return consume(self._chunks(path, size, _Received()))
+            return consume(self._chunks(path, size, _Received(is_compared=False)))
         rejected: set[tuple[type, bytes]] = set()
         for attempt in range(self._retries + 1):
             received = _Received()
@@ -153,8 +159,7 @@ class StoredFolder:
             if chunk is None:
                 received.ended = True
                 break
-            received.size += len(chunk)
-            received.digest.update(chunk)
+            received.add(chunk)
             yield chunk
             wait = self.stall_seconds
             if time.monotonic() - reported > _PROGRESS_SECONDS:
