@@ -20,7 +20,10 @@ def seldom_collected() -> Iterator[None]:
 
 @contextlib.contextmanager
 def only_new_objects_collected() -> Iterator[None]:
-    """For the builders, which collect after each step to free their graphs."""
+    """For the builders, which collect after each step to free their graphs. A program's own freeze is left as it is."""
+    if gc.get_freeze_count() > _NEW_OBJECTS:  # Python freezes a few objects itself
+        yield
+        return
     gc.collect()
     gc.freeze()
     try:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -60,6 +62,7 @@ def export_module(
     if len(by_name) < len(set(shipped)):
         raise InputError("Two files given with --file have the same name. Rename one.")
     import_build_side()
+    atexit.unregister(gc.freeze)  # only the last collection flushes a file that the user's code left open
     from flows.inputs.recipe_file import load_recipe, split_reference
     from flows.prepare.chain import as_recipes
     from flows.recipe import Recipe

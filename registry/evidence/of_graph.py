@@ -36,12 +36,8 @@ def measure_graph(graph: str, run: Run, provider: str, host: Host, evaluation: E
         verdict = gate.judge_calls(samples, outputs, summarize(errors))
         metrics = evaluation.score_graph(graph, run)
         typical, threads = evaluation.typical_feeds(graph), host.threads if provider == CPU else 1
-        shape = shape_label(signature, typical)
-        latency = latency_of_slow_calls(times.get(shape, ()), shape, threads)
-        if latency is None and evaluation.is_timed_again and provider == CPU:
-            latency = measure_latency(partial(run, typical), shape, times.get(shape, ()))
-            latency = latency.replace(unreliable=why_unreliable([free_share(threads)], [[latency.p50_ms]]))
-        latency = latency or time_typical(run, signature, typical, threads)
+        is_quick = evaluation.is_timed_again and provider == CPU
+        latency = _typical_latency(run, signature, typical, times, threads, is_quick)
         by_shape = _latency_by_shape(run, signature, samples, times, latency)
         batch_dependent = _depends_on_other_rows(run, signature, samples, outputs)
     except GateError as error:
@@ -110,6 +106,19 @@ def _row_errors(signature: Signature, samples: Sequence[Sample], outputs: Sequen
         return row_errors([sample.outputs for sample in samples], outputs)
     except IncomparableError as error:
         raise GateError(f"{error} at {shape_label(signature, samples[error.sample].inputs)}") from None
+
+
+def _typical_latency(
+    run: Run, signature: Signature, feeds: Feeds, times: Times, threads: int, is_quick: bool
+) -> Latency:
+    shape = shape_label(signature, feeds)
+    earlier = times.get(shape, ())
+    if known := latency_of_slow_calls(earlier, shape, threads):
+        return known
+    if not is_quick:
+        return time_typical(run, signature, feeds, threads)
+    latency = measure_latency(partial(run, feeds), shape, earlier)
+    return latency.replace(unreliable=why_unreliable([free_share(threads)], rounds=()))
 
 
 def _latency_by_shape(

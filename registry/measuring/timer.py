@@ -97,7 +97,7 @@ def why_unreliable(shares: Sequence[float], rounds: Sequence[Sequence[float]]) -
     """From the shares of its cores that this process got, and each run's time in each round. Empty if all is well."""
     if statistics.mean(shares) < QUIET:
         return f"the host was busy, and gave this process {statistics.mean(shares):.0%} of its cores"
-    spread = max(np.percentile(times, 75) / np.percentile(times, 25) for times in rounds)
+    spread = max((np.percentile(times, 75) / np.percentile(times, 25) for times in rounds), default=1)
     if spread > _MOST_SPREAD:
         return f"the same call took {spread:.1f} times as long in some rounds as in others"
     return ""

@@ -18,7 +18,7 @@ from flows.variants.quantize.weights import IntegerLayer, Mode, Smoothing
 from registry.tensors import Feeds
 
 _CORRELATION_BYTES = 1.5 * 2**30  # the widest layer groups beyond this are rounded to nearest
-_MOST_THREADS = 8  # each holds several copies of a layer's weights and covariance
+_MOST_THREADS = 4  # each holds several copies of a layer's weights and covariance
 _FEW_ROWS = 1 / 8  # of the busiest layer's
 _MOST_FEW_ROWS = 32
 _MASK_MAGNITUDE = 1e8  # beyond it, a tensor holds a mask's stand-in for infinity
