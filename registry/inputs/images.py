@@ -10,8 +10,9 @@ from typing import Any
 
 from registry.bundle.files import sha256_of
 from registry.errors import InputError
+from registry.inputs.examples import sample
 from registry.inputs.files import files_under
-from registry.inputs.text.cells import key, sample
+from registry.inputs.text.cells import key
 
 log = logging.getLogger("ortship")
 

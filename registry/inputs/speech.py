@@ -1,21 +1,18 @@
 """Audio files from a folder or a list, alone or each with its transcript."""
 
-import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from registry.bundle.files import sha256_of
 from registry.errors import InputError
-from registry.inputs.examples import DataFile
+from registry.inputs.examples import DataFile, identity_of, sample
 from registry.inputs.files import files_under
-from registry.inputs.listing import listed_file, listed_files
-from registry.inputs.text.cells import NumberedRow, Table, asked_names, one_text, sample
-from registry.inputs.text.decoding import TextFile, open_text
-from registry.inputs.text.scored import identity_of
-from registry.inputs.text.table import read_table
+from registry.inputs.listing import listed_files, rows_with_files
+from registry.inputs.text.formats import read_table
+from registry.inputs.text.source import EVAL
 
 log = logging.getLogger("ortship")
 
@@ -48,27 +45,20 @@ def find_audio(given: DataFile, most: int) -> tuple[list[Path], int]:
         if given.encoding or given.columns:
             raise InputError(f"An encoding and a column describe a list of files, and {path} is none. Leave them out.")
         return sample(audio_under(path) if path.is_dir() else [path], most)
-    return sample(dict.fromkeys(file for _, file in listed_files(given)), most)
+    return sample(dict.fromkeys(listed_files(given)), most)
 
 
 def read_transcripts(given: DataFile) -> Transcripts:
     path = Path(given.path).expanduser()
     if path.is_dir() or is_audio(path.name):
         raise InputError(f"--eval takes a list of audio files with transcripts, as JSON Lines, CSV or TSV, not {path}.")
-    file = open_text(path, given.encoding, "--eval-encoding")
-    table = _table(file, given.columns)
-    if given.columns:
-        columns = table.find(given.columns, path, "--eval-columns")
-    else:
-        audio = _audio_columns(table)
-        texts = table.named(_TEXT_NAMES) or [column for column in table.text_columns(1) if column not in audio]
-        columns = audio + texts if len(audio) == 1 else []
-    if len(set(columns)) != 2:
-        raise InputError(
-            f"{path} needs a column of audio files and one of transcripts, and it is not clear which they are among "
-            f"{table.preview(table.columns)}. Name them audio and text in a header, or pass --eval-columns AUDIO,TEXT."
-        )
-    rows = ((listed_file(row, columns[0], path), one_text(row, columns[1], path)) for row in _rows(table, columns[0]))
+    table = read_table(given, _AUDIO_NAMES | _TEXT_NAMES, EVAL)
+    by_suffix = [column for column in table.columns if 2 * sum(map(is_audio, column.values)) > len(table.head)]
+    named = table.named(_AUDIO_NAMES)
+    files = [column for column in by_suffix if column in named] or by_suffix or named
+    texts = table.named(_TEXT_NAMES) or [column for column in table.texts() if column not in files]
+    recordings, said = table.choose(audio=files, text=texts)
+    rows = ((file, table.text(row, said, may_be_empty=True)) for file, row in rows_with_files(table, recordings))
     examples, count = sample(rows, MAX_SCORED)
     empty = sum(not text for _, text in examples)
     if empty == len(examples):
@@ -76,7 +66,7 @@ def read_transcripts(given: DataFile) -> Transcripts:
     if empty:
         log.warning("%d of the files in %s have no transcript, and are taken to hold no speech.", empty, path.name)
     hashed = [(sha256_of(audio), text) for audio, text in examples]
-    summary = {"file": path.name, "encoding": file.encoding, "rows": count, "sampled": len(examples)}
+    summary = {"file": path.name, "encoding": table.source.encoding, "rows": count, "sampled": len(examples)}
     return Transcripts(examples, frozenset(digest for digest, _ in hashed), identity_of(hashed), summary)
 
 
@@ -89,23 +79,3 @@ def audio_under(folder: Path) -> list[Path]:
     if not files:
         raise InputError(f"{folder} holds no audio files. Their names end in {', '.join(_SUFFIXES)}.")
     return files
-
-
-def _table(file: TextFile, columns: str | None) -> Table:
-    known = _AUDIO_NAMES | _TEXT_NAMES | asked_names(columns)
-    table = read_table(file, known, expect_columns=True, chosen=bool(columns))
-    if not table.head:
-        raise InputError(f"{file.path} lists no audio: it has a header and no rows.")
-    return table
-
-
-def _audio_columns(table: Table) -> list[int]:
-    by_suffix = [column for column in table.columns if 2 * sum(map(is_audio, table.values(column))) > len(table.head)]
-    named = table.named(_AUDIO_NAMES)
-    return [column for column in by_suffix if column in named] or by_suffix or named
-
-
-def _rows(table: Table, column: int) -> Iterator[NumberedRow]:
-    """A first row that names no audio, above one that does, is a header in words that we do not know."""
-    first_two = [is_audio(cell) for cell in table.values(column)[:2]]
-    return itertools.islice(table.rows, int(not table.names and first_two == [False, True]), None)

@@ -11,10 +11,11 @@ from registry.inputs.images import find_images, is_image
 from registry.inputs.listing import listed_files
 from registry.inputs.speech import audio_under, is_audio
 from registry.inputs.text.cells import Several, texts_of
-from registry.inputs.text.decoding import TextFile, open_text
-from registry.inputs.text.labelled import find_pairs
-from registry.inputs.text.records import json_lines, read_document
-from registry.inputs.text.sentences import find_sentences
+from registry.inputs.text.formats import read_table
+from registry.inputs.text.labelled import ITEM_NAMES, pair_columns
+from registry.inputs.text.records import json_document, json_lines
+from registry.inputs.text.sentences import SENTENCE_NAMES, sentence_columns
+from registry.inputs.text.source import open_source
 
 
 class Input(NamedTuple):
@@ -43,12 +44,12 @@ def from_file(given: DataFile, takes: Takes) -> Iterator[Input]:
     if takes in ("pictures", "audio"):
         if path.is_dir() or is_image(path) or is_audio(path.name):
             return _files_at(path, takes)
-        return (Input(str(file), str(file)) for _, file in listed_files(given))
-    file = open_text(path, given.encoding, "--encoding")
+        return (Input(str(file), str(file)) for file in listed_files(given))
     if takes == "tensors":
-        records = enumerate([read_document(file)], 1) if file.suffix == ".json" else json_lines(file)
+        source = open_source(given)
+        records = enumerate([json_document(source)], 1) if source.suffix == ".json" else json_lines(source)
         return (Input(f"Line {at} of {path}", record) for at, record in records)
-    return _texts(file, given.columns, takes)
+    return _texts(given, takes)
 
 
 def _files_at(path: Path, takes: Takes) -> Iterator[Input]:
@@ -69,17 +70,17 @@ def _tensors(word: str) -> Any:
         ) from None
 
 
-def _texts(file: TextFile, column: str | None, takes: Takes) -> Iterator[Input]:
-    pairs = None if takes == "texts" else find_pairs(file, column, any_two=takes == "pairs")
-    if takes == "pairs" and pairs is None:
+def _texts(given: DataFile, takes: Takes) -> Iterator[Input]:
+    table = read_table(given, SENTENCE_NAMES if takes == "texts" else ITEM_NAMES, may_be_lines=True)
+    pairs = [] if takes == "texts" else pair_columns(table, any_two=takes == "pairs")
+    if takes == "pairs" and not pairs:
         raise InputError(
-            f"This model takes pairs, and it is not clear which two columns of {file.path} hold them. "
+            f"This model takes pairs, and it is not clear which two columns of {table.path} hold them. "
             "Name them query and document in a header, or pass --column FIRST,SECOND."
         )
-    table, columns = pairs or find_sentences(file, column)
-    for at, row in table.rows:
-        place = f"{'Line' if table.format in ('lines', 'table') else 'Record'} {at} of {file.path}"
-        cells = [row[index] if index < len(row) else "" for index in columns]
+    columns = pairs or sentence_columns(table)
+    for row in table.rows:
+        place, cells = table.place(row), [column.cell(row) for column in columns]
         if not any(cells):
             yield Input(place, None)
         elif pairs and any(isinstance(cell, Several) for cell in cells):

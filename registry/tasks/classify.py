@@ -14,9 +14,8 @@ from pydantic import Field, field_validator
 from registry.bundle.evidence import Tolerance
 from registry.bundle.manifest import Manifest
 from registry.errors import InputError
-from registry.inputs.examples import DataFile
+from registry.inputs.examples import DataFile, Examples
 from registry.inputs.text.labelled import read_labelled, read_named_classes
-from registry.inputs.text.scored import Examples
 from registry.tasks import scores, texts, zero_shot
 from registry.tasks.http import HttpForm, as_list
 from registry.tasks.limits import DECISION_LIMITS, Figure, changed, decision_figures

@@ -21,6 +21,7 @@ from registry.bundle.manifest import Manifest
 from registry.errors import InputError
 from registry.inputs.examples import DataFile
 from registry.inputs.text.sentences import read_sentences
+from registry.inputs.text.source import EVAL
 from registry.inputs.text.tagged import read_tagged
 from registry.tasks.batching import unpadded
 from registry.tasks.entities import OUTSIDE, entity_f1, is_plain_bio, joins_a_word, kind_of, spans_of
@@ -165,7 +166,7 @@ def read_examples(file: DataFile, reference: Runner) -> tuple[list[Example], dic
         if unknown:
             log.warning("The model has no label for %s, so it misses every one.", ", ".join(sorted(unknown)[:8]))
         return examples, tagged.summary
-    sentences = read_sentences(file.path, encoding=file.encoding, column=file.columns)
+    sentences = read_sentences(file.path, encoding=file.encoding, column=file.columns, flags=EVAL)
     log.info("%s has no tag for each word, so the reference model's entities are taken as right.", sentences.name)
     texts, examples = [text[:MOST_CHARACTERS] for text in sentences.texts], []
     for text, entities in zip(texts, predict(reference, texts), strict=True):

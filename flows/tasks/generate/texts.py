@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from registry.inputs.text.cells import sample
+from registry.inputs.examples import sample
 from registry.inputs.text.sentences import built_in_sentences
 from registry.tasks.tokenizer import Tokenizer
 

@@ -20,8 +20,8 @@ from flows.tasks.pretrained.tokenizer import AWKWARD, check_same_ids, check_same
 from flows.tasks.pretrained.user_text import UserText, items_in
 from flows.tasks.pretrained.wanted import Wanted
 from registry.bundle.signature import Axis
+from registry.inputs.examples import identity_of
 from registry.inputs.files import read_json
-from registry.inputs.text.scored import identity_of
 from registry.inputs.text.sentences import built_in_sentences
 from registry.tasks import classify
 from registry.tasks.preprocessing import preprocessing_files

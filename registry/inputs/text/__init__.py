@@ -1,1 +1,1 @@
-"""Text files as people have them: sentences for calibration, and scored pairs for evaluation."""
+"""Data files as people have them. `formats` reads any of them as a `Table`, whose columns each task then chooses."""

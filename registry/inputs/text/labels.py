@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from registry.inputs.text.cells import Table, key, mostly, number, number_or_flag
+from registry.inputs.text.cells import key, mostly, number, number_or_flag
+from registry.inputs.text.table import Column, Table
 
 _SURE_NAMES = {"label", "labels", "goldlabel", "ラベル"}
 LABEL_NAMES = _SURE_NAMES | {"class", "category", "target"}
@@ -12,40 +13,41 @@ _SYNONYMS = ({"pos", "positive", "true", "yes"}, {"neg", "negative", "false", "n
 Options = Mapping[str, Any]
 
 
-def label_columns(table: Table, options: Options) -> list[int]:
+def label_columns(table: Table, options: Options) -> list[Column]:
     """The columns that may hold the labels. Names beat indices, since a data set has an order of its own."""
     holding, spelled = [], []
     for column in table.columns:
-        cells = table.values(column)
-        as_flags = are_flags(cells, options)
-        fitting = [cell for cell in cells if truth_of(cell, options, as_flags=as_flags) is not None]
-        if 2 * len(fitting) > len(cells) and not table.is_id(column):
+        as_flags = are_flags(column.values, options)
+        fitting = [cell for cell in column.values if truth_of(cell, options, as_flags=as_flags) is not None]
+        if 2 * len(fitting) > len(column.values) and not column.is_id:
             holding.append(column)
         if any(number_or_flag(cell) is None for cell in fitting):
             spelled.append(column)
     named = table.named(LABEL_NAMES)
     found = table.named(_SURE_NAMES) or [column for column in named if column in holding]
     found = found or [column for column in holding if column in spelled or not named] or named
-    if len(found) == 1 and table.holds_numbers(found[0]):
+    if len(found) == 1 and found[0].holds_numbers:
         return [column for column in spelled if _names_the_indices(table, column, found[0])][:1] or found
-    if not found and len(table.columns) == 2:  # so that the message is about the labels
-        return [column for column in table.columns if column not in table.text_columns(1)]
-    return found
+    return found or beside_the_text(table)
 
 
-def _names_the_indices(table: Table, names: int, indices: int) -> bool:
-    if key(table.label(names)) in {key(table.label(indices)) + ending for ending in ("text", "name", "str")}:
+def beside_the_text(table: Table) -> list[Column]:
+    return [column for column in table.columns if column not in table.texts()] if len(table.columns) == 2 else []
+
+
+def _names_the_indices(table: Table, names: Column, indices: Column) -> bool:
+    if key(names.label) in {key(indices.label) + ending for ending in ("text", "name", "str")}:
         return True
-    pairs = {(cells[names], cells[indices]) for _, cells in table.head if len(cells) > max(names, indices)}
+    pairs = {(names.cell(row), indices.cell(row)) for row in table.head}
     return len(pairs) == len(dict(pairs)) == len({index for _, index in pairs}) < len(table.head)
 
 
-def one_hot_columns(table: Table, options: Options) -> list[int]:
+def one_hot_columns(table: Table, options: Options) -> list[Column]:
     """A column of 0 and 1 for each of the model's labels, in the model's order. Empty where the table has none."""
     columns = []
     for label in options["labels"]:
         named = table.named({key(label)})
-        if len(named) != 1 or not mostly(table.values(named[0]), lambda cell: number_or_flag(cell) in (0, 1)):
+        if len(named) != 1 or not mostly(named[0].values, lambda cell: number_or_flag(cell) in (0, 1)):
             return []
         columns += named
     return [] if options["activation"] == "none" or table.named(_SURE_NAMES) else columns

@@ -2,139 +2,86 @@
 
 import itertools
 import json
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from registry.errors import InputError, MissingExtraError
-from registry.inputs.text.cells import HEAD_ROWS, PREAMBLE_ROWS, NumberedRow, Several, Table, clean, key
-from registry.inputs.text.decoding import TextFile
+from registry.inputs.text.cells import cell_of, key
+from registry.inputs.text.source import Source, unpacked
+from registry.inputs.text.table import HEAD_ROWS, Row, Table
 
 MAX_JSON_CHARACTERS = 64 * 2**20  # of one array or object, which cannot stream
 Records = Iterator[tuple[int, Any]]  # each after the number of its line or row
 _ROWS_AT_ONCE = 256
 
 
-def records_table(kind: str, records: Records, path: Path) -> Table:
-    """A key may change its spelling from one record to the next, as from "text" to "Text"."""
-    first = list(itertools.islice(records, HEAD_ROWS))
-    keyed = bool(first) and isinstance(first[0][1], dict)
-    names: list[str] = []
-    for _, record in first if keyed else ():
-        fields = _fields(record)
-        respelled = {key(name) for name in names if name not in fields}
-        names += [name for name in fields if name not in names and key(name) not in respelled]
-    keys = [key(name) for name in names]
-    text_keys: set[str] = set()
-
-    def row(at: int, record: Any) -> NumberedRow:
-        if isinstance(record, dict) != keyed:
-            raise InputError(f"Record {at} of {path} is not of the same kind as the first ones.")
-        if not keyed:
-            items = record if isinstance(record, list) else [record]
-            if any(isinstance(item, dict) for item in items):
-                raise InputError(f'Record {at} of {path} is a list of objects. Put it under a key, such as "messages".')
-            return at, [_cell(_fields(item).get("", [])) for item in items]
-        fields = _fields(record)
-        others = {key(name): values for name, values in fields.items() if name not in names}
-        if others.keys() - keys and text_keys - set(map(key, fields)):
-            raise InputError(
-                f"Record {at} of {path} has other keys than the first ones, which have {', '.join(names[:8])}. "
-                "Give every record the same keys."
-            )
-        return at, [_cell(fields.get(name) or others.get(own, [])) for name, own in zip(names, keys, strict=True)]
-
-    head = [row(*item) for item in first]
-    table = Table(kind, names, head, itertools.chain(head, itertools.starmap(row, records)))
-    if keyed:
-        text_keys.update(keys[column] for column in table.text_columns(1))
-    return table
+def read_json_records(source: Source, start: Sequence[str]) -> Table:
+    """`start` is the first few lines."""
+    first = start[0].strip()
+    opens_a_document = first.endswith(("{", "[")) or (first.startswith("[") and not first.endswith("]"))
+    is_lone_record = first.startswith("{") and source.suffix in (".jsonl", ".ndjson")
+    if not opens_a_document and (len(start) > 1 or is_lone_record):
+        return _table(source, "json", json_lines(source))
+    # Numbers stay text, since pandas would make 1.0 of a 1 in a column with a gap.
+    records = _records_in(json_document(source, parse_int=str), source)
+    return _table(source, "json", enumerate(_by_question(records), 1))
 
 
-def _fields(record: Any) -> dict[str, list[Any]]:
-    """The values by their path of keys, as in "messages.content". The items of a list share one path."""
-    fields: dict[str, list[Any]] = {}
-    pending = [("", record)]
-    while pending:
-        path, value = pending.pop()
-        if isinstance(value, dict):
-            pending += [(f"{path}.{name}" if path else str(name), part) for name, part in reversed(value.items())]
-        elif isinstance(value, list) and path in ("tokens", "words") and all(isinstance(word, str) for word in value):
-            fields[path] = [" ".join(value)]
-        elif isinstance(value, list):
-            pending += [(path, item) for item in reversed(value)]
-        else:
-            fields.setdefault(path, []).append(value)
-    return fields
-
-
-def _cell(values: Iterable[Any]) -> str:
-    texts = []
-    for value in values:
-        is_missing = value is None or value != value  # pandas marks a gap with NaN
-        if not is_missing and not isinstance(value, bytes) and (text := clean(str(value))):
-            texts.append(text)
-    return Several(texts) if len(texts) > 1 else "".join(texts)
-
-
-def json_records(file: TextFile, known_names: Collection[str]) -> Records:
-    start, *more = itertools.islice(filter(None, map(str.strip, file.content(MAX_JSON_CHARACTERS))), 2)
-    opens_a_document = start.endswith(("{", "[")) or (start.startswith("[") and not start.endswith("]"))
-    is_lone_record = start.startswith("{") and file.suffix in (".jsonl", ".ndjson")
-    if opens_a_document or not (more or is_lone_record):
-        return enumerate(_by_question(_rows_of(read_document(file), known_names)), 1)
-    return json_lines(file)
-
-
-def json_lines(file: TextFile) -> Records:
-    for at, line in enumerate(file.content(MAX_JSON_CHARACTERS), 1):
+def json_lines(source: Source) -> Records:
+    for at, line in enumerate(source.content(MAX_JSON_CHARACTERS), 1):
         text = line.strip().removesuffix(",")
         if text and not text.startswith(("//", "#")):
             try:
-                record = json.loads(text)
+                yield at, json.loads(text)
             except (ValueError, RecursionError) as error:
                 raise InputError(
-                    f"Line {at} of {file.path} is not valid JSON ({getattr(error, 'msg', error)}): {text[:60]!r}. "
+                    f"Line {at} of {source.path} is not valid JSON ({getattr(error, 'msg', error)}): {text[:60]!r}. "
                     "JSON Lines has one whole record on each line."
                 ) from None
-            yield at, record
 
 
-def read_document(file: TextFile) -> Any:
+def json_document(source: Source, parse_int: type = int) -> Any:
     text = ""
-    for line in file.content(MAX_JSON_CHARACTERS):
+    for line in source.content(MAX_JSON_CHARACTERS):
         text += line
         if len(text) > MAX_JSON_CHARACTERS:
-            raise InputError(f"{file.path} is one JSON value of over 64 MiB. Save it as JSON Lines or Parquet.")
+            raise InputError(f"{source.path} is one JSON value of over 64 MiB. Save it as JSON Lines or Parquet.")
     try:
-        return json.loads(text)
+        return json.loads(text, parse_int=parse_int)
     except (ValueError, RecursionError) as error:
-        raise InputError(
-            f"{file.path} is not valid JSON: {error}. Correct it. If each line is one text, pass --column lines."
-        ) from None
+        way_out = f"Correct it. If each line is one text, pass {source.flags.columns} lines."
+        raise InputError(f"{source.path} is not valid JSON: {error}. {way_out}") from None
 
 
-def _rows_of(document: Any, known_names: Collection[str]) -> Sequence[Any]:
-    """The records of a JSON value, in any of pandas' orientations or under one key."""
+def _records_in(document: Any, source: Source) -> Sequence[Any]:
+    """An array, one under a key, or an object in any of pandas' orientations."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
     values = list(document.values())
-    lists = [value for value in values if isinstance(value, list)]
-    if isinstance(document.get("columns"), list) and _all_are(document.get("data"), list):
-        return [dict(zip(map(str, document["columns"]), row, strict=False)) for row in document["data"]]
-    if wrapped := [value for value in lists if _all_are(value, dict)]:
+    if wrapped := [value for value in values if _all_are(value, dict)]:
         return wrapped[0] if len(wrapped) == 1 else [document]
-    if _all_are(values, list) and len(set(map(len, values))) == 1:
-        return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
-    if all(map(str.isdecimal, document)) and not _all_are(values, dict):
-        return values
-    if _all_are(values, dict) and all(value.keys() == values[0].keys() for value in values):
-        names_columns = any(key(name) in known_names for name in document)
-        is_numbered = all(map(str.isdecimal, values[0])) and len(values[0]) >= len(values)
-        if not (names_columns or is_numbered):
-            return values
-        return [dict(zip(document, (value[index] for value in values), strict=True)) for index in values[0]]
-    return [document]
+    is_split = isinstance(document.get("columns"), list) and _all_are(document.get("data"), list)
+    has_lists = _all_are(values, list) and len(set(map(len, values))) == 1
+    if not (is_split or has_lists or _all_are(values, dict)):
+        return values if all(map(str.isdecimal, document)) else [document]
+    try:
+        import pandas
+    except ImportError:
+        raise MissingExtraError("pandas", "tables") from None
+    try:
+        if is_split:
+            frame = pandas.DataFrame(document["data"], columns=document["columns"], dtype=object)
+        else:
+            frame = pandas.DataFrame(document, dtype=object)
+            is_numbered = all(str(name).isdecimal() for name in frame.index) and len(frame) >= len(document)
+            if not (has_lists or is_numbered or any(key(name) in source.known for name in document)):
+                frame = frame.T
+        if not frame.columns.is_unique:
+            raise ValueError("two columns have one name")
+        return frame.to_dict("records")
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{source.path} is no table ({error}). Save it as JSON Lines.") from None
 
 
 def _by_question(records: Iterable[Any]) -> Iterator[Any]:
@@ -153,79 +100,87 @@ def _all_are(values: Any, kind: type) -> bool:
     return isinstance(values, list) and bool(values) and all(isinstance(value, kind) for value in values)
 
 
-def arrow_records(file: TextFile) -> Iterator[dict[str, Any]]:
-    """Parquet, Feather or Arrow. A column of Hugging Face's class indices gets their names beside it, as NAME_text."""
+def read_arrow(source: Source, parts: Sequence[Path]) -> Table:
+    """Parquet, Feather or Arrow."""
+    return _table(source, "arrow", enumerate(itertools.chain.from_iterable(map(_arrow_records, parts)), 1))
+
+
+def _arrow_records(path: Path) -> Iterator[dict[str, Any]]:
     try:
-        import pyarrow
+        from pyarrow import ArrowException, ipc, parquet
     except ImportError:
         raise MissingExtraError("pyarrow", "tables") from None
-    for path in file.parts:
+    with unpacked(path) as stream:
         try:
-            for batch in _batches(path):
-                classes = _class_names(batch.schema)
+            if stream.peek(4).startswith(b"PAR1"):
+                batches = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False).iter_batches(_ROWS_AT_ONCE)
+            elif stream.peek(4).startswith(b"ARRO"):
+                reader = ipc.open_file(stream)
+                batches = map(reader.get_batch, range(reader.num_record_batches))
+            else:
+                batches = ipc.open_stream(stream)
+            for batch in batches:
                 for start in range(0, len(batch), _ROWS_AT_ONCE):
-                    for record in batch.slice(start, _ROWS_AT_ONCE).to_pylist():
-                        for name, names in classes.items():
-                            record.setdefault(f"{name}_text", _named(record.get(name), names))
-                        yield record
-        except (pyarrow.ArrowException, OSError, ValueError) as error:
+                    yield from _with_class_names(batch.slice(start, _ROWS_AT_ONCE))
+        except (ArrowException, OSError, ValueError) as error:
             raise InputError(f"{path} cannot be read as Parquet or Arrow ({error}). Save it again.") from None
 
 
-def _named(indices: Any, names: dict[int, str]) -> Any:
-    return [names.get(index) for index in indices] if isinstance(indices, list) else names.get(indices)
-
-
-def _class_names(schema: Any) -> dict[str, dict[int, str]]:
-    stored = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
-    classes = {}
+def _with_class_names(batch: Any) -> list[dict[str, Any]]:
+    """A column of Hugging Face's class indices gets their names beside it, as NAME_text."""
+    records, stored = batch.to_pylist(), json.loads((batch.schema.metadata or {}).get(b"huggingface", b"{}"))
     for column, feature in stored.get("info", {}).get("features", {}).items():
         item = feature.get("feature", feature) if isinstance(feature, dict) else None  # A list has one for each item.
         if isinstance(item, dict) and item.get("_type") == "ClassLabel":
-            classes[column] = dict(enumerate(item.get("names", ())))
-    return classes
+            names = dict(enumerate(item.get("names", ())))
+            for record in records:
+                indices = record[column] if isinstance(record.get(column), list) else [record.get(column)]
+                record.setdefault(f"{column}_text", [names.get(index) for index in indices])
+    return records
 
 
-def _batches(path: Path) -> Iterator[Any]:
-    from pyarrow import ipc, parquet
+def _table(source: Source, format: str, records: Records) -> Table:
+    """The first records name the columns. A key may change its spelling later, as from "text" to "Text"."""
+    head = list(itertools.islice(records, HEAD_ROWS))
+    has_keys = bool(head) and isinstance(head[0][1], dict)
+    keys: dict[str, str] = {}  # by the name as it was first spelled
+    for _, record in head if has_keys else ():
+        fields = _fields(record)
+        respelled = {keys[name] for name in keys if name not in fields}
+        keys |= {name: key(name) for name in fields if key(name) not in respelled}
+    text_keys: set[str] = set()
 
-    with path.open("rb") as stream:
-        mark = stream.read(4)
-        stream.seek(0)
-        if mark == b"PAR1":
-            yield from parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False).iter_batches(_ROWS_AT_ONCE)
-        elif mark == b"ARRO":
-            reader = ipc.open_file(stream)
-            yield from map(reader.get_batch, range(reader.num_record_batches))
+    def row(at: int, record: Any) -> Row:
+        if isinstance(record, dict) != has_keys:
+            raise InputError(f"Record {at} of {source.path} is not of the same kind as the first ones.")
+        if not has_keys:
+            items = record if isinstance(record, list) else [record]
+            if any(isinstance(item, dict) for item in items):
+                raise InputError(f"Record {at} of {source.path} is a list of objects. Put it under a key.")
+            return Row(at, [cell_of(_fields(item).get("", [])) for item in items])
+        fields = _fields(record)
+        others = {key(name): values for name, values in fields.items() if name not in keys}
+        if others.keys() - keys.values() and text_keys - set(map(key, fields)):
+            raise InputError(f"Record {at} of {source.path} has other keys than the first ones. Give all the same.")
+        return Row(at, [cell_of(fields.get(name) or others.get(keys[name], [])) for name in keys])
+
+    table = Table(source, format, list(keys), itertools.starmap(row, itertools.chain(head, records)))
+    text_keys.update(key(column.name) for column in table.texts())
+    return table
+
+
+def _fields(record: Any) -> dict[str, list[Any]]:
+    """The values by their path of keys, as in "messages.content". The items of a list share one path."""
+    fields: dict[str, list[Any]] = {}
+    pending = [("", record)]
+    while pending:
+        path, value = pending.pop()
+        if isinstance(value, dict):
+            pending += [(f"{path}.{name}" if path else str(name), part) for name, part in reversed(value.items())]
+        elif isinstance(value, list) and path in ("tokens", "words") and all(isinstance(word, str) for word in value):
+            fields[path] = [" ".join(value)]
+        elif isinstance(value, list):
+            pending += [(path, item) for item in reversed(value)]
         else:
-            yield from ipc.open_stream(stream)
-
-
-def excel_rows(path: Path, known_names: Collection[str]) -> Iterator[NumberedRow]:
-    """The rows of the workbook's one filled sheet, or of the one that has a known name near its top."""
-    try:
-        import openpyxl
-    except ImportError:
-        raise MissingExtraError("openpyxl", "tables") from None
-    with path.open("rb") as stream:
-        try:
-            sheets = openpyxl.load_workbook(stream, read_only=True, data_only=True).worksheets
-            for sheet in sheets:
-                sheet.reset_dimensions()  # some programs state them wrongly
-            filled = [sheet for sheet in sheets if any(map(any, sheet.values))]
-            filled = [sheet for sheet in filled if _has_name(sheet, known_names)] or filled
-            if len(filled) != 1:
-                raise InputError(f"{path} has {len(filled)} sheets with data. Save the one that you mean by itself.")
-            for at, values in enumerate(filled[0].values, 1):
-                cells = [_cell([value]) for value in values]
-                if any(cells):
-                    yield at, cells
-        except InputError:
-            raise
-        except Exception as error:  # openpyxl lets the errors of its zip and XML parsers through
-            raise InputError(f"{path} cannot be read as a workbook ({error}). Save it again, or as CSV.") from None
-
-
-def _has_name(sheet: Any, names: Collection[str]) -> bool:
-    top = itertools.chain.from_iterable(itertools.islice(sheet.values, PREAMBLE_ROWS))
-    return any(key(str(value)) in names for value in top)
+            fields.setdefault(path, []).append(value)
+    return fields

@@ -94,12 +94,35 @@ def test_parquet_streams_and_one_line_of_json_may_be_long(tmp_path):
 
 
 def test_text_formats_need_no_table_library(tmp_path):
-    FRAME.to_csv(tmp_path / "a.csv.gz"), FRAME.to_parquet(tmp_path / "a.parquet")
+    WRITERS["a.csv.gz"](tmp_path / "a.csv.gz")
+    for name in ("a.jsonl.gz", "records.json", "split.json", "a.parquet", "a.xlsx"):
+        WRITERS[name](tmp_path / name)
     code = """import sys; sys.modules.update(pandas=None, pyarrow=None, openpyxl=None)
 from registry.inputs.text.sentences import read_sentences
-for path in sys.argv[1:]: print(len(read_sentences(path).texts))"""
+for path in sys.argv[1:]:
+    try: print(len(read_sentences(path).texts))
+    except Exception as error: print(error)"""
     ran = subprocess.run([sys.executable, "-c", code, *sorted(tmp_path.iterdir())], capture_output=True, text=True)
-    assert ran.stdout == "12\n" and 'pip install ".[tables]"' in ran.stderr
+    missing = '{} is not installed. In a clone of ortship, run: pip install ".[tables]"'.format
+    assert ran.stdout.splitlines() == ["12", "12", missing("pyarrow"), missing("openpyxl"), "12", missing("pandas")]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.xlsx", "a.parquet", "columns.json", "index.json", "split.json"])
+def test_text_that_looks_like_a_gap_or_a_number_stays_as_it_is(tmp_path, name):
+    texts = [*TEXTS, "NA", "None", "null", "nan", "007", "1e5", "Run this:\n```sh\nls\n```\n|---|\nand see."]
+    frame, path = pd.DataFrame({"text": texts, "label": 1}), tmp_path / name
+    writers = {".csv": frame.to_csv, ".xlsx": frame.to_excel, ".parquet": frame.to_parquet}
+    writers.get(path.suffix, lambda path: frame.to_json(path, orient=path.stem))(path)
+    assert labelled(path).items == texts
+
+
+def test_json_by_columns_may_have_gaps_but_no_row_is_cut(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps({"id": {"0": "a", "1": "b", "2": "c"}, "text": {"2": 12, "0": 7}}))
+    assert read_sentences(tmp_path / "a.json").texts == ("7", "12")
+    for columns in (["text"], ["text", "text"]):
+        (tmp_path / "a.json").write_text(json.dumps({"columns": columns, "data": [TEXTS[:2]]}))
+        with pytest.raises(InputError, match="is no table"):
+            read_sentences(tmp_path / "a.json")
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ def test_several_labels_pairs_and_labels_that_are_numbers(tmp_path):
         ("text,label\n{},0\n{},-1\n{},1\n", "Line 3 .* has the label '-1'. Give one of the model's labels"),
         ("{},0,1\n{},1,1\n{},1,0\n", "not clear which"),
         ("{0},{1},0\n{1},{2},1\n{2},{0},1\n", "not clear which"),
-        ("text,label\n{},0\n,1\n", "Line 3 .* lacks a text"),
+        ("text,label\n{},0\n,1\n", "Line 3 .* nothing in column text"),
         ("text,label\n", "no rows"),
     ],
 )

@@ -68,7 +68,7 @@ def test_the_identity_follows_the_audio_and_not_its_path(folder):
         ("audio,text\nclips/a.wav,hello\nclips/lost.wav,bye", "Line 3 .* names 'clips/lost.wav', which is no file"),
         ("audio,text", "has a header and no rows"),
         ("audio,text\nclips/a.wav,", "all empty"),
-        ("clips/a.wav\nclips/c.flac", "one of transcripts"),
+        ("clips/a.wav\nclips/c.flac", "needs the columns audio, text"),
         ("audio,text,sentence\nclips/a.wav,one thing,another thing", "--eval-columns AUDIO,TEXT"),
     ],
 )

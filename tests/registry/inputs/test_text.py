@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from flows.progress import log
 from registry.errors import InputError
-from registry.inputs.text.decoding import MAX_LINE
 from registry.inputs.text.pairs import Pair, read_pairs
 from registry.inputs.text.sentences import MAX_SENTENCES, built_in_sentences, read_sentences
+from registry.inputs.text.source import MAX_LINE
 
 ENGLISH = (
     "The café opens at nine.",
@@ -60,6 +60,7 @@ def json_lines(records):
     [
         *((ENGLISH, name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")),
         *((JAPANESE, name) for name in ("utf-16-le", "utf-16-be", "utf-32-le", "cp932", "euc_jp", "iso2022_jp")),
+        (("wells’ other series include nbc’s er",), "cp1252"),
         (RUSSIAN, "cp1251"),
         (RUSSIAN, "utf-16-le"),
         (POLISH, "cp1250"),
@@ -111,6 +112,7 @@ LAYOUTS = {
     "no-header.csv": delimited(NUMBERED),
     "unknown-header.csv": delimited([["Nr", "Kommentar"], *NUMBERED], ";"),
     "pandas.csv": delimited([["", "review"], *NUMBERED]),
+    "pandas-long-name.csv": delimited([["", "What the customer wrote"], *NUMBERED]),
     "title.csv": "Sample export\r\n\r\n" + delimited([["ID", " Text "], *NUMBERED], ";"),
     "padded-title.csv": "Sample export;\n;\n" + delimited([["Nr", "Kommentar"], *NUMBERED], ";") + ";\n",
     "excel-hint.csv": "sep=|\n" + delimited([["id", "sentence"], *NUMBERED], "|", quoting=csv.QUOTE_ALL),
@@ -269,9 +271,9 @@ def test_two_columns_of_scores_name_the_option_that_settles_it(save):
     [
         ([*PAIRS, [*ENGLISH[:2], "n/a"]], "Line 6 .* 'n/a', not a number"),
         ([[*ENGLISH[:2], "NaN"], *PAIRS], "Line 1 .* 'NaN', not a number"),
-        ([*PAIRS, ["Total", "", 12.75]], "Line 6 .* lacks one of its two sentences"),
+        ([*PAIRS, ["Total", "", 12.75]], "Line 6 .* nothing in column 2"),
         ([[*pair[:2], 1] for pair in PAIRS], "nothing to rank"),
-        ([[text] for text in ENGLISH], "needs two columns of text"),
+        ([[text] for text in ENGLISH], "needs the columns sentence1, sentence2, score"),
     ],
 )
 def test_bad_pairs_are_refused(save, rows, message):
@@ -316,10 +318,11 @@ def test_nested_messages_are_read_and_their_ids_are_not(save):
     [
         ("1,200 people came.", "3,500 homes lost power.", "10,000 fans waited in the rain."),
         ("3,5 Millionen kamen.", "1,2 Prozent blieben weg.", "0,5 Liter sind genug."),
+        ("房间很大,早餐不错", "位置好,安静,服务也好", "太吵了,床很硬,没有热水,不会再来"),
         ("It fell to 3,5", "It rose to 12,25", "It ended at 7,1"),
     ],
 )
-def test_a_comma_inside_a_number_cuts_no_line(save, lines):
+def test_a_comma_inside_a_number_or_a_sentence_cuts_no_line(save, lines):
     assert read_sentences(save("\n".join(lines))).texts == lines
 
 
@@ -327,6 +330,7 @@ def test_a_comma_inside_a_number_cuts_no_line(save, lines):
     ("name", "lines"),
     [
         ("a.txt", ("1990, the year that we moved.", "2004, a wet summer all over.", "2011, when it all began.")),
+        ("a.txt", ("north,It rained all day.", "south,Nobody came at all.", "north,We left for home.")),
         ("a.csv", ("Well, it rained all day.", "Sadly, nobody came at all.", "Later, we left for home.")),
         ("a.csv", ("1,200 people came here.", "3,500 homes lost power.", "10,000 fans waited outside.")),
     ],
@@ -352,6 +356,7 @@ def test_lines_that_may_be_a_table_name_the_option_that_settles_it(save, name, l
         ("a.jsonl", json_lines({"pieces": text.split()} for text in ENGLISH), "lists of single words"),
         ("a.csv", delimited([["id", "text", "tone"], *([*row, "ok"] for row in NUMBERED), [ENGLISH[0], "ok"]]), "2 f"),
         ("a.csv", 'id,text\n1,"Open it.\n2,Swallowed.\n3,He is 6 feet 2"\n4,Fine.\n', "line 2 .* runs on"),
+        ("a.tsv", "May export\n" + "".join(f"{text}\tok\n" for text in ENGLISH), "Line 1 .* below a title"),
         ("a.tsv", "id\ttext\n1\tWhole as it is.\n2\tCut here\tand lost.\n", "Line 3 .* 3 fields"),
     ],
     ids=lambda value: value[:12],
@@ -370,6 +375,11 @@ def test_rows_are_not_dropped_in_silence(save, caplog, monkeypatch):
         read_sentences(save(LAYOUTS["title.csv"], "a.csv"))
     assert "no text in 2 rows" in caplog.text and "to line 3, for its heading" in caplog.text
     assert "Sample export" not in caplog.text
+
+
+def test_a_short_first_row_whose_class_recurs_is_no_header(save):
+    rows = [["Great", "good"], *([text, "good"] for text in ENGLISH)]
+    assert read_sentences(save(delimited(rows), "a.csv")).texts == ("Great", *ENGLISH)
 
 
 def test_a_row_that_is_taken_for_a_header_is_neither_logged_nor_summarized(save, caplog, monkeypatch):

@@ -114,5 +114,5 @@ def test_questions_are_read_from_squad_and_from_tables(tmp_path, name):
 
 def test_a_file_with_no_answers_is_refused(tmp_path):
     (tmp_path / "a.json").write_text(json.dumps(as_squad([(question, context, []) for question, context, _ in ROWS])))
-    with pytest.raises(InputError, match="needs a column each of questions, contexts and answers"):
+    with pytest.raises(InputError, match="needs the columns question, context, answer"):
         read_questions(DataFile(tmp_path / "a.json"))

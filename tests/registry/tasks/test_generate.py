@@ -44,7 +44,7 @@ def test_examples_are_read_as_people_have_them(tmp_path, name, head, line, colum
         ("de\ten\nWo ist der Bahnhof?\tWhere is the station?\n", None, "TEXT,TARGET"),
         ("text\ttarget\n", None, "no examples"),
         ("text\ttarget\nWhere is the station?\t\n", None, "Line 2"),
-        ("text\ttarget\nYes.\tJa.\n", "text,text", "two columns"),
+        ("text\ttarget\nYes.\tJa.\n", "text,text", "each a column of its own"),
     ],
 )
 def test_an_unclear_file_is_refused(tmp_path, content, columns, message):
