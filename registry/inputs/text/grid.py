@@ -67,6 +67,7 @@ def read_delimited(source: Source, *, may_be_lines: bool) -> Table:
     if separator == _ONE_COLUMN and not is_table:
         return read_lines(source)
     table = _with_header(source, "table", _parse(source, separator))
+    # Bars with a column of numbers make a table, but "1990, the year that we moved" does not.
     is_table = is_table or (separator == "|" and any(column.holds_numbers for column in table.columns))
     may_be_prose = separator in ",;|" and (not is_table or _is_prose(head, separator))
     if may_be_lines and may_be_prose and not table.has_header:
@@ -170,7 +171,8 @@ def _with_header(source: Source, format: str, rows: Iterator[Row]) -> Table:
 
 def _below(heading: Sequence[Row], table: Table) -> Table:
     """Say which rows were taken for a title or a header, where they may have been data."""
-    if len(heading) > (len(table.columns) > 1 and bool(table.named(table.source.known))):
+    is_plain_header = len(heading) == 1 and len(table.columns) > 1 and table.named(table.source.known)
+    if heading and not is_plain_header:
         log.info("Took the start of %s, to line %d, for its heading.", table.path.name, heading[-1].at)
     return table
 
@@ -192,8 +194,9 @@ def _heading(head: Sequence[Row], known: Collection[str]) -> tuple[int, list[str
         return at + 1, top[at]
     # With no header, the first rows may be data that lacks a cell. A title is set off, or stands above numbers.
     is_set_off = head[at].at > head[at - 1].at + 1
-    is_title = is_set_off or (is_number(top[at][0]) and not any(is_number(cells[0]) for cells in top[:at]))
-    return at if is_title else 0, []
+    is_above_numbers = is_number(top[at][0]) and not any(is_number(cells[0]) for cells in top[:at])
+    are_brief = all(_filled(cells) == 1 or all(map(is_label, cells)) for cells in top[:at])
+    return at if are_brief and (is_set_off or is_above_numbers) else 0, []
 
 
 def _stands_out(cells: Sequence[str], below: Sequence[list[str]], known: Collection[str]) -> bool:
@@ -207,6 +210,8 @@ def _stands_out(cells: Sequence[str], below: Sequence[list[str]], known: Collect
             return True
     if any(cell and cell in column for cell, column in columns):  # A class recurs, and a name does not.
         return False
+    if len(columns) == 1 and " " not in cells[0] and is_label(cells[0]) and all(" " in one for one in columns[0][1]):
+        return True  # one word above phrases
     has_prose = any(mostly(column, lambda value: not is_label(value), 0.8) for _, column in columns)
     return (has_prose and all(map(is_label, cells))) or (len(cells) > 1 and any(key(cell) in known for cell in cells))
 

@@ -113,7 +113,8 @@ def _arrow_records(path: Path) -> Iterator[dict[str, Any]]:
     with unpacked(path) as stream:
         try:
             if stream.peek(4).startswith(b"PAR1"):
-                batches = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False).iter_batches(_ROWS_AT_ONCE)
+                reader = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+                batches = reader.iter_batches(_ROWS_AT_ONCE, use_threads=False)
             elif stream.peek(4).startswith(b"ARRO"):
                 reader = ipc.open_file(stream)
                 batches = map(reader.get_batch, range(reader.num_record_batches))

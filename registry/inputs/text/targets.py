@@ -21,7 +21,7 @@ class Targets(Examples[tuple[str, str]]):
 
 def read_targets(given: DataFile) -> Targets:
     table = read_table(given, _TEXT_NAMES | _TARGET_NAMES, EVAL)
-    if table.has_header or not table.head or not table.columns[0].has_words:
+    if table.has_header or not table.columns or not table.columns[0].has_words:
         text, target = table.choose(text=table.named(_TEXT_NAMES), target=table.named(_TARGET_NAMES))
     else:
         text, target = table.choose(text=table.columns[:1], target=table.columns[1:])

@@ -270,6 +270,7 @@ def test_two_columns_of_scores_name_the_option_that_settles_it(save):
     ("rows", "message"),
     [
         ([*PAIRS, [*ENGLISH[:2], "n/a"]], "Line 6 .* 'n/a', not a number"),
+        ([[*ENGLISH[:2], ""], [], *PAIRS], "Line 1 .* nothing in column 3"),
         ([[*ENGLISH[:2], "NaN"], *PAIRS], "Line 1 .* 'NaN', not a number"),
         ([*PAIRS, ["Total", "", 12.75]], "Line 6 .* nothing in column 2"),
         ([[*pair[:2], 1] for pair in PAIRS], "nothing to rank"),
@@ -375,6 +376,10 @@ def test_rows_are_not_dropped_in_silence(save, caplog, monkeypatch):
         read_sentences(save(LAYOUTS["title.csv"], "a.csv"))
     assert "no text in 2 rows" in caplog.text and "to line 3, for its heading" in caplog.text
     assert "Sample export" not in caplog.text
+
+
+def test_one_word_above_short_phrases_is_a_header(save):
+    assert read_sentences(save("Query\nred shoes\nblue wool hat\n", "a.csv")).texts == ("red shoes", "blue wool hat")
 
 
 def test_a_short_first_row_whose_class_recurs_is_no_header(save):
