@@ -21,6 +21,9 @@ from registry.tasks.runner import Runner
 from registry.tensors import Feeds, Outputs, Run
 
 Answers = list[Any]
+Outcomes = list[Answers | Exception]  # one for each portion of a batch
+
+_FEWEST_TO_LINE_UP = 4  # requests; fewer gain more by waiting for others to join them
 
 
 class QueuedCall:
@@ -49,6 +52,7 @@ class Portion:
 
     job: QueuedCall
     indices: list[int]  # of its items
+    is_first: bool
 
 
 def costs_of(call: Call) -> list[tuple[float, int]]:
@@ -74,7 +78,7 @@ class Batcher:
         self._threads = threads
         self._pool = ThreadPoolExecutor(threads, "ortship-batch")
         self._queue: deque[QueuedCall] = deque()
-        self._running = 0
+        self._running = 0  # batches, with the one that may be lined up for a thread
         self._dispatch_due = False
         self._crowded = False  # the last batch met other work
         self._worked_at = 0.0
@@ -113,18 +117,33 @@ class Batcher:
     def close(self) -> None:
         self._pool.shutdown()
 
-    def _run(self, runner: Runner, parts: Sequence[Portion]) -> list[Answers | Exception]:
+    def _run(self, runner: Runner, parts: Sequence[Portion]) -> Outcomes:
         return run_batch(runner, parts)
+
+    def _timed(self, runner: Runner, parts: Sequence[Portion]) -> tuple[float, Outcomes]:
+        """When the batch started, and what came of it."""
+        return time.perf_counter(), self._run(runner, parts)
+
+    def _can_dispatch(self) -> bool:
+        """Under load, one batch lines up behind those that run, so that no thread stands idle between two."""
+        if self._running < self._threads:
+            return bool(self._queue)
+        enough = max(self.requests / (self._threads + 2), _FEWEST_TO_LINE_UP)
+        return self._running == self._threads > 1 and len(self._queue) >= enough
+
+    def _fair_share(self) -> int:
+        """The most requests in a batch. With more, other threads would have little to do, and none would line up."""
+        return math.ceil(self.requests / (self._threads + 1)) if self._threads > 1 else self.requests
 
     def _dispatch_soon(self) -> None:
         """At the end of this turn of the loop, so that requests that arrived together start together."""
-        if not self._dispatch_due and self._running < self._threads:
+        if not self._dispatch_due and self._can_dispatch():
             self._dispatch_due = True
             asyncio.get_running_loop().call_soon(self._dispatch)
 
     def _dispatch(self) -> None:
         self._dispatch_due = False
-        while self._queue and self._running < self._threads:
+        while self._can_dispatch():
             parts = self._take_batch()
             loaded = parts[0].job.call.loaded
             # A lone caller gets every thread. With several callers, one thread for each batch is quicker.
@@ -133,41 +152,41 @@ class Batcher:
             self._crowded = crowded
             self._running += 1
             self._metrics.batch_items.observe(sum([len(part.indices) for part in parts]))
-            running = asyncio.get_running_loop().run_in_executor(self._pool, self._run, runner, parts)
-            running.add_done_callback(functools.partial(self._finish, parts, time.perf_counter()))
+            running = asyncio.get_running_loop().run_in_executor(self._pool, self._timed, runner, parts)
+            running.add_done_callback(functools.partial(self._finish, parts))
 
     def _take_batch(self) -> list[Portion]:
         """The oldest job's items, and those of the jobs that can join it. One with items left goes to the back."""
-        first, now = self._queue[0], time.perf_counter()
+        first, fair_share = self._queue[0], self._fair_share()
         parts: list[Portion] = []
         passed_over, filled = [], 0.0
-        fair_share = math.ceil(self.requests / self._threads)  # with more, other threads would have little to do
         while self._queue and filled < 1 and len(parts) < fair_share:
             job = self._queue.popleft()
             if not job.can_join(first):
                 passed_over.append(job)
                 continue
-            fresh = len(job.waiting) == len(job.answers)
+            is_first = len(job.waiting) == len(job.answers)
             indices, filled = take_items(job.waiting, filled)
             if not indices:
                 passed_over.append(job)
                 break
-            parts.append(Portion(job, indices))
-            if fresh:
-                self._metrics.queue_seconds.observe(now - job.queued_at)
+            parts.append(Portion(job, indices, is_first))
             if job.waiting:
                 self._queue.append(job)
                 break
         self._queue.extendleft(reversed(passed_over))
         return parts
 
-    def _finish(self, parts: list[Portion], started: float, running: asyncio.Future[list[Answers | Exception]]) -> None:
+    def _finish(self, parts: list[Portion], running: asyncio.Future[tuple[float, Outcomes]]) -> None:
+        started, outcomes = running.result()
         self._running -= 1
         self._worked_at = time.perf_counter()
         self._metrics.batch_seconds.observe(self._worked_at - started)
         self._dispatch()
-        for part, outcome in zip(parts, running.result(), strict=True):
+        for part, outcome in zip(parts, outcomes, strict=True):
             job = part.job
+            if part.is_first:
+                self._metrics.queue_seconds.observe(started - job.queued_at)
             if job.future.done():
                 continue
             if isinstance(outcome, Exception):
@@ -183,7 +202,7 @@ class Batcher:
 class LongBatcher(Batcher):
     """A second queue, for items that take minutes. Such work stops once nobody waits for it."""
 
-    def _run(self, runner: Runner, parts: Sequence[Portion]) -> list[Answers | Exception]:
+    def _run(self, runner: Runner, parts: Sequence[Portion]) -> Outcomes:
         def run_if_awaited(run: Run, feeds: Feeds) -> Outputs:
             if all(part.job.future.done() for part in parts):
                 raise ConnectionAbortedError
@@ -195,7 +214,7 @@ class LongBatcher(Batcher):
         return run_batch(replace(runner, graphs=graphs), parts)
 
 
-def run_batch(runner: Runner, parts: Sequence[Portion]) -> list[Answers | Exception]:
+def run_batch(runner: Runner, parts: Sequence[Portion]) -> Outcomes:
     """The outcome of each part. If the batch fails, each runs alone, so that only the request at fault fails."""
     call = parts[0].job.call
     items = [part.job.call.items[index] for part in parts for index in part.indices]

@@ -22,6 +22,20 @@ class _HeadTooLargeError(Exception):
     pass
 
 
+class _HeadWithBody:
+    """Stands in for the transport during one reply, and holds back its head until its body is written."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self._head = transport, b""
+        self.close = transport.close
+
+    def write(self, data: bytes) -> None:
+        if self._head:
+            self._transport.write(self._head + data)
+        else:
+            self._head = data
+
+
 class Connection(HttpToolsProtocol):
     """The application finds it in its scope, as `state["connection"]`."""
 
@@ -58,6 +72,11 @@ class Connection(HttpToolsProtocol):
             callback()
         else:
             self.flow.resume_reading()  # after a large body uvicorn does not read, and would not see the end
+
+    def join_head_and_body(self) -> None:
+        """Send the next reply in one write. uvicorn makes two, and each is a packet that wakes the caller."""
+        if self._running is not None and self._running.scope["method"] != "HEAD":
+            self._running.transport = _HeadWithBody(self.transport)
 
     def hang_up(self) -> None:
         """Unlike a close, this does not wait for the caller to read."""

@@ -32,6 +32,7 @@ class Replies:
     async def send(self, response: Response, connection: Connection, send: Send) -> None:
         body, start = response.body, {"status": response.status_code, "headers": response.raw_headers}
         if len(body) <= SMALL:
+            connection.join_head_and_body()
             await send({"type": "http.response.start", **start})
             await send({"type": "http.response.body", "body": body})
             return

@@ -107,6 +107,21 @@ def test_a_burst_of_requests_is_shared_among_the_threads(versions):
     assert sorted(batches) == sorted(list(texts[start : start + 2]) for start in range(0, 8, 2))
 
 
+@pytest.mark.parametrize(("count", "taken"), [(3, 2), (6, 4), (12, 12), (30, 30)])
+def test_under_load_one_batch_lines_up_behind_those_that_run(versions, count, taken):
+    async def scenario():
+        queue = Queue(versions[0], threads=2)
+        jobs = [queue.submit("cat") for _ in range(count)]
+        await asyncio.sleep(0)
+        later = [queue.submit("dog") for _ in range(count // 3)]
+        await asyncio.sleep(0)
+        started = [job for job in jobs + later if not job.waiting]
+        await queue.results(*jobs, *later)
+        return started == jobs[:taken]
+
+    assert asyncio.run(scenario())
+
+
 def test_a_bad_request_fails_alone(versions):
     async def scenario():
         queue = Queue(versions[0])
