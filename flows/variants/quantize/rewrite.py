@@ -31,6 +31,8 @@ def write_group(editor: Editor, calibrated: Calibrated, plan: Plan, group: Layer
         ranges = calibrated.ranges(plan.smoothquant, plan.method)
         x = x if made_by(x, "DequantizeLinear") else round_trip(editor, x, *ranges[group.input].unsigned())
         return [_conv(editor, x, *pair, ranges) for pair in zip(group.layers, integers, strict=True)]
+    if plan.smoothquant:
+        x = _with_quick_gelu(editor, x, group)
     smoothing = calibrated.smoothing(group, mode, plan.smoothquant)
     if smoothing.strength:
         x = editor.op("Mul", x, 1 / smoothing.divisors)
@@ -69,6 +71,14 @@ def write_plan(calibrated: Calibrated, plan: Plan, write: Writer = write_group, 
         elif integer_sums and node.op_type in ("Add", "MaxPool", "GlobalAveragePool"):
             _stay_in_integers(editor, node, calibrated.ranges(plan.smoothquant, plan.method), smoothed)
     return editor.finish()
+
+
+def _with_quick_gelu(editor: Editor, x: ir.Value, group: LayerGroup) -> ir.Value:
+    """GELU's tanh form, where the layers alone read its result. It errs by 0.0005 at most, far less than rounding."""
+    gelu = group.layers[0].node.inputs[0].producer()
+    if gelu is None or gelu.op_type != "Gelu" or len(gelu.outputs[0].uses()) > len(group.layers):
+        return x
+    return editor.op("FastGelu", editor.values[name_of(operands(gelu)[0])], domain=MICROSOFT)
 
 
 def _product(

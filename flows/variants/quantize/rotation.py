@@ -10,7 +10,7 @@ from scipy.linalg import hadamard
 
 from registry.tensors import Array
 
-SIZE = 32
+SIZE = 16
 OPSET = 14  # the first whose Reshape can restore an empty tensor
 # Without the signs, an offset that all channels share would pile up in the first output of each block.
 _SIGNS = np.random.default_rng(0).choice([-1, 1], size=(SIZE, 1))
