@@ -54,7 +54,7 @@ def _weights_behind(x: ir.Value, row: ir.Value, uses: int = 1) -> list[Place]:
     if kind == ("", "Attention") and len(node.inputs) <= 4 and _has_merged_heads(node):
         return _weights_behind(inputs[2], row)  # each output channel is a weighted mean of that channel's values
     if (attention := wrapped_attention(node)) and len(attention.inputs) <= 4 and _has_merged_heads(attention):
-        return _weights_behind(operands(attention)[2], row, uses=2)  # one in each branch
+        return _weights_behind(operands(attention)[2], row, uses=3)  # twice if the call is packed, and once if not
     return []
 
 

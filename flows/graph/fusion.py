@@ -9,11 +9,13 @@ from onnxscript import version_converter
 from flows.graph.activations import fuse_activations
 from flows.graph.attention import ATTENTION_OPSET, fuse_attention
 from flows.graph.editor import opset_of
+from flows.graph.key_masks import use_plain_masks
 from flows.graph.norms import fuse_norms
 from flows.graph.rotary import fuse_rotations
 from flows.graph.sessions import LEAN_CONFIG, NO_PREPACKING, running
 from flows.progress import log
 from registry.bundle.golden import Sample
+from registry.bundle.signature import Signature
 from registry.errors import ExportError
 from registry.faults import raise_if_host_fault
 from registry.measuring.parity import compare
@@ -25,23 +27,24 @@ FIRST_CONVERTIBLE_OPSET = 18
 Fused = tuple[ir.Model, dict[str, int]]  # a model, and how often each rewrite applied
 
 
-def fuse(model: ir.Model, trace: Feeds, samples: Sequence[Sample], threads: int) -> Fused:
+def fuse(model: ir.Model, signature: Signature, trace: Feeds, samples: Sequence[Sample], threads: int) -> Fused:
     """Fuse a graph for the CPU, before it is quantized."""
 
     def rewrite(plain: ir.Model) -> Fused:
         counts = {}
         fused, counts["attention"] = fuse_attention(with_newer_opset(plain, ATTENTION_OPSET), trace, threads)
+        fused = use_plain_masks(fused, signature, [trace], threads)
         if opset_of(fused) >= ATTENTION_OPSET:  # RotaryEmbedding needs opset 23 too
             fused, counts["rotation"] = fuse_rotations(fused, trace, threads)
         fused, counts["activation"] = fuse_activations(fused)
         fused, counts["norm"] = fuse_norms(fused, residuals=False)  # their operator is slow on a CPU
         return fused, counts
 
-    return checked_rewrite(model, rewrite, samples, threads)
+    return checked_rewrite("fusion", model, rewrite, samples, threads)
 
 
 def checked_rewrite(
-    model: ir.Model, rewrite: Callable[[ir.Model], Fused], samples: Sequence[Sample], threads: int
+    name: str, model: ir.Model, rewrite: Callable[[ir.Model], Fused], samples: Sequence[Sample], threads: int
 ) -> Fused:
     """The rewritten model; or the model as it was, where the rewrite fails or changes the outputs."""
     try:
@@ -54,9 +57,9 @@ def checked_rewrite(
             raise ExportError(f"it moved the outputs by {parity.rel_l2_worst:.2g}")
     except Exception as error:  # a rewrite of an unforeseen graph can raise anything, and the plain one still serves
         raise_if_host_fault(error)
-        log.info("  an optimization is left out: %s", str(error)[:200])
+        log.info("  it goes without %s, which does not suit this model: %s", name, str(error)[:200])
         return model, {}
-    return rewritten, {name: count for name, count in counts.items() if count}
+    return rewritten, {kind: count for kind, count in counts.items() if count}
 
 
 def with_newer_opset(model: ir.Model, opset: int) -> ir.Model:

@@ -1,11 +1,12 @@
-"""Give Attention the number of valid keys in place of a mask, which FlashAttention does not take.
+"""Cheaper forms of a mask that only shuts out whole keys.
 
-Lengths can only say "the first n keys". Attention does not depend on the order of its keys, so the graph moves the
-valid ones to the front. Padding on the left, and holes, then give what the mask gave.
+On a GPU, Attention gets the number of valid keys in its place, since FlashAttention takes no mask. Lengths can only
+say "the first n keys". Attention does not depend on the order of its keys, so the graph moves the valid ones to the
+front. Padding on the left, and holes, then give what the mask gave.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import chain, starmap
 
 import numpy as np
 import onnx_ir as ir
@@ -15,7 +16,7 @@ from flows.graph.sessions import probing
 from registry.bundle.signature import Signature
 from registry.errors import RegistryError
 from registry.faults import raise_if_host_fault
-from registry.tensors import Array, Feeds
+from registry.tensors import MASK, Array, Feeds
 
 LENGTHS_OPSET = 24
 _SHUT_OUT = 1000.0  # a key this far below the best one gets no weight
@@ -25,12 +26,36 @@ _PAST_A_WINDOW = 1100  # the usual ones span 128 to 1,024 tokens
 _ARITHMETIC = {"Where", "Cast", "Add", "Sum", "Sub", "Mul", "Neg", "Constant", "ConstantOfShape"}
 _REARRANGING = {"Expand", "Reshape", "Unsqueeze", "Squeeze", "Slice", "Transpose", "Identity"}
 
+Probe = tuple[Feeds, Array]  # a call's inputs, and the mask that the graph made of them
+
 
 def with_other_masks(model: ir.Model, signature: Signature, samples: Sequence[Feeds], threads: int) -> list[str]:
     """The outputs of the Attention nodes whose masks do more than shut out whole keys: causal ones, windows, biases."""
     addends = {name_of(node.outputs[0]): _addend(node) for node in _masked(model)}
-    verdicts = {addend: _masks_keys(model, addend, signature, samples, threads) for addend in set(addends.values())}
+    verdicts = {}
+    for addend in set(addends.values()):
+        verdicts[addend] = _always(lambda _, mask: _is_key_mask(mask), model, addend, signature, samples, threads)
     return [output for output, addend in addends.items() if not verdicts[addend]]
+
+
+def use_plain_masks(model: ir.Model, signature: Signature, samples: Sequence[Feeds], threads: int) -> ir.Model:
+    """Read each mask straight from `attention_mask`, where that is all it is. transformers takes forty nodes for it."""
+    editor = Editor(model)
+    for choice in dict.fromkeys(made_by(_addend(node), "Where") for node in _masked(model)):
+        if choice is None or _inputs_read(operands(choice)[0]) != {MASK} or samples[0][MASK].ndim != 2:
+            continue
+        condition, *fills = operands(choice)
+        try:
+            is_plain = _always(_is_the_attention_mask, model, condition, signature, samples, threads)
+        except RegistryError as error:  # a model need not take made-up masks
+            raise_if_host_fault(error)
+            continue
+        if is_plain:
+            keys = editor.op("Unsqueeze", editor.op("Cast", editor.values[MASK], to=ir.DataType.BOOL), _ints(1, 2))
+            plain = editor.op("Where", keys, *(editor.values[name_of(fill)] for fill in fills))
+            editor.replace(name_of(choice.outputs[0]), plain)
+            plain.shape = None  # it has no axis of queries now
+    return editor.finish()
 
 
 def use_lengths(model: ir.Model) -> ir.Model:
@@ -63,36 +88,49 @@ def _addend(attention: ir.Node) -> ir.Value:
     return operands(expand)[0] if expand else mask
 
 
-def _masks_keys(
-    model: ir.Model, addend: ir.Value, signature: Signature, samples: Sequence[Feeds], threads: int
+def _always(
+    holds: Callable[[Feeds, Array], bool],
+    model: ir.Model,
+    mask: ir.Value,
+    signature: Signature,
+    samples: Sequence[Feeds],
+    threads: int,
 ) -> bool:
-    """Also tried on long inputs, where a window shows, and on random inputs, where a mask of segments shows."""
-    if not _takes_few_values(addend) or any(axis.max > _LONGEST_PROBE for axis in signature.axes.values()):
+    """Whether it holds of a mask. It is also tried on long inputs and random ones, where windows and segments show."""
+    if not _takes_few_values(mask) or any(axis.max > _LONGEST_PROBE for axis in signature.axes.values()):
         return False
-    feeding = reachable(filter(None, [addend.producer()]), lambda node: node.predecessors())
-    read = set()
-    for node in feeding:
-        read |= {name_of(value) for value in operands(node) if value.is_graph_input()}
-    name, greatest = name_of(addend), [{axis: limits.max} for axis, limits in signature.axes.items()]
+    name, read = name_of(mask), _inputs_read(mask)
+    greatest = [{axis: limits.max} for axis, limits in signature.axes.items()]
     with probing(model, [name], threads) as run:
 
-        def mask_at(sizes: Mapping[str, int]) -> Array:
-            return run(_made_up(signature, samples[0], read, sizes))[name]
+        def probe(feeds: Feeds) -> Probe:
+            return feeds, run(feeds)[name]
 
-        masks = chain((run(feeds)[name] for feeds in samples), map(mask_at, [{}, *greatest]))
-        return all(map(_is_key_mask, chain(masks, _past_the_range(signature, mask_at))))
+        def probe_at(sizes: Mapping[str, int]) -> Probe:
+            return probe(_made_up(signature, samples[0], read, sizes))
+
+        probes = chain(map(probe, samples), map(probe_at, [{}, *greatest]), _past_the_range(signature, probe_at))
+        return all(starmap(holds, probes))
 
 
-def _past_the_range(signature: Signature, mask_at: Callable[[Mapping[str, int]], Array]) -> Iterator[Array]:
+def _inputs_read(mask: ir.Value) -> set[str]:
+    """The graph's inputs on whose values it depends."""
+    read = set()
+    for node in reachable(filter(None, [mask.producer()]), lambda node: node.predecessors()):
+        read |= {name_of(value) for value in operands(node) if value.is_graph_input()}
+    return read
+
+
+def _past_the_range(signature: Signature, probe_at: Callable[[Mapping[str, int]], Probe]) -> Iterator[Probe]:
     """The masks of more keys than were measured, which callers may send. Other axes are small, to keep it quick."""
     smallest = {axis: limits.min for axis, limits in signature.axes.items()}
     for axis, limits in signature.axes.items():
         if limits.max >= _PAST_A_WINDOW:
             continue
         try:
-            fewest, most = (mask_at(smallest | {axis: size}).shape[-1:] for size in (limits.min, limits.max))
+            fewest, most = (probe_at(smallest | {axis: size})[1].shape[-1:] for size in (limits.min, limits.max))
             if fewest != most:
-                yield mask_at(smallest | {axis: _PAST_A_WINDOW})
+                yield probe_at(smallest | {axis: _PAST_A_WINDOW})
         except RegistryError as error:  # a model with a table of positions takes no input so long
             raise_if_host_fault(error)
 
@@ -121,6 +159,12 @@ def _made_up(signature: Signature, sample: Feeds, read: Collection[str], sizes: 
                 array = array.take(np.arange(sizes[axis]), axis=place, mode="wrap")
         feeds[spec.name] = random.integers(0, 2, array.shape).astype(array.dtype) if spec.name in read else array
     return feeds
+
+
+def _is_the_attention_mask(feeds: Feeds, is_attended: Array) -> bool:
+    keys = feeds[MASK][:, None, None] != 0
+    fits = is_attended.ndim == keys.ndim and is_attended.shape[::3] == keys.shape[::3]
+    return fits and bool((is_attended == keys).all())
 
 
 def _is_key_mask(addend: Array) -> bool:

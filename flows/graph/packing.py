@@ -14,6 +14,7 @@ from flows.graph.editor import Editor, name_of, nodes_of, operands, stored
 from flows.graph.first_token import by_row, same_for_all_rows
 from flows.graph.fusion import Fused, checked_rewrite
 from flows.graph.sessions import probing
+from flows.graph.token_layout import Rows, TokenLayout
 from registry.bundle.golden import Sample
 from registry.bundle.signature import Signature
 from registry.errors import RegistryError
@@ -21,10 +22,8 @@ from registry.faults import raise_if_host_fault
 from registry.tensors import MASK, Array, Feeds
 
 PACKED_ATTENTION = "packed_attention"  # names the count of this rewrite, and the branches around each Attention
-_LEAST_PADDING = 0.04  # of a call's positions; with less, the copies around attention cost more than packing saves
 _MOST_COPIES = 4  # outside attention, where every call pays for them; a model that rotates its heads needs far more
 _SHORTEST_PROBE = 4  # positions, so that each way of padding differs from the others
-_END = np.iinfo(np.int64).max
 
 
 def pack_tokens(model: ir.Model, signature: Signature, trace: Feeds, samples: Sequence[Sample], threads: int) -> Fused:
@@ -36,7 +35,7 @@ def pack_tokens(model: ir.Model, signature: Signature, trace: Feeds, samples: Se
     except RegistryError as error:  # a model need not take these masks
         raise_if_host_fault(error)
         return model, {}
-    return checked_rewrite(model, lambda plain: _pack(plain, by_token), [*padded, *samples], threads)
+    return checked_rewrite("token packing", model, lambda plain: _pack(plain, by_token), [*padded, *samples], threads)
 
 
 def _probe(model: ir.Model, signature: Signature, trace: Feeds, threads: int) -> tuple[list[Sample], set[str]]:
@@ -119,40 +118,39 @@ def _can_run_packed(node: ir.Node, packed: Collection[ir.Value], by_token: Colle
 
 
 class _Packer:
-    """A packed tensor is [1, tokens, channels] in a call that has enough padding, and as it was in any other."""
+    """A tensor that is marked as packed is so only in a call that the layout packs, and as it was in any other."""
 
     def __init__(self, editor: Editor) -> None:
         self.packed: set[ir.Value] = set()
         self.copies: dict[ir.Value, ir.Value] = {}  # a tensor's other form, packed or padded
-        self._editor = editor
-        self._packs, self._places, self._rows = _layout(editor, editor.values[MASK])
+        self._editor, self._layout = editor, TokenLayout(editor, editor.values[MASK])
 
     def run_packed(self, node: ir.Node) -> None:
         padded = set(_token_inputs(node)) - self.packed
         for index, value in enumerate(node.inputs):
             if value in padded:
-                node.replace_input_with(index, self._copy(value, self._gather))
+                node.replace_input_with(index, self._copy(value, self._layout.whole.packed))
         self._mark(node.outputs[0])
 
     def run_padded(self, node: ir.Node) -> None:
         for index, value in enumerate(node.inputs):
             if value in self.packed:
-                node.replace_input_with(index, self._copy(value, self._restore))
+                node.replace_input_with(index, self._copy(value, self._layout.whole.padded))
 
     def attend(self, node: ir.Node) -> None:
         """Attention and its copies go into one branch, so that a call that is not packed copies nothing."""
-        op = self._editor.op
-        has_packed_query = node.inputs[0] in self.packed  # it may be the first token's alone
+        op, (query, key, value, *mask) = self._editor.op, operands(node)
+        has_packed_query = query in self.packed  # it may be the first token's alone
 
-        def with_padding() -> ir.Value:
-            inputs = [self._restore(value) if value in self.packed else value for value in node.inputs]
-            attended = op("Attention", *inputs, **node.attributes)
-            return self._gather(attended) if has_packed_query else attended
+        def within(rows: Rows) -> ir.Value:
+            inputs = [rows.padded(x) if x in self.packed else rows.part_of(x, 1) for x in (query, key, value)]
+            attended = op("Attention", *inputs, *(rows.part_of(addend, 2, 3) for addend in mask), **node.attributes)
+            return rows.packed(attended) if has_packed_query else attended
 
-        def as_it_was() -> ir.Value:
-            return op("Attention", *node.inputs, **node.attributes)
+        def in_parts() -> ir.Value:
+            return op("Concat", *map(within, self._layout.parts), axis=1 if has_packed_query else 0)
 
-        result = self._choose(with_padding, as_it_was, PACKED_ATTENTION)
+        result = self._choose(in_parts, lambda: op("Attention", *node.inputs, **node.attributes), PACKED_ATTENTION)
         self._editor.replace(name_of(node.outputs[0]), result)
         if has_packed_query:
             self._mark(result)
@@ -167,44 +165,8 @@ class _Packer:
             self.copies[value] = self._choose(lambda: change(value), lambda: self._editor.op("Identity", value), "copy")
         return self.copies[value]
 
-    def _gather(self, padded: ir.Value) -> ir.Value:
-        return self._editor.op("GatherND", padded, self._places)
-
-    def _restore(self, packed: ir.Value) -> ir.Value:
-        return self._editor.op("Gather", self._editor.op("Squeeze", packed, np.array([0])), self._rows)
-
     def _choose(self, if_packed: Callable[[], ir.Value], otherwise: Callable[[], ir.Value], name: str) -> ir.Value:
-        branches = {"then_branch": self._branch(if_packed, name), "else_branch": self._branch(otherwise, name)}
-        result = self._editor.op("If", self._packs, **branches)
-        result.dtype = ir.DataType.FLOAT
-        return result
-
-    def _branch(self, write: Callable[[], ir.Value], name: str) -> ir.Graph:
-        """The nodes that `write` adds, moved into a graph of their own."""
-        graph = self._editor.model.graph
-        before = len(graph)
-        result = write()
-        result.dtype = ir.DataType.FLOAT
-        nodes = list(graph)[before:]
-        graph.remove(nodes)
-        return ir.Graph([], [result], nodes=nodes, name=name)
-
-
-def _layout(editor: Editor, mask: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
-    """Whether to pack this call; the row and position of each token that is kept; and each position's packed index.
-
-    A row keeps its first position, which a head may read whatever the mask says. Padding comes back as a copy of
-    the token before it, so no row ever sees another's values. An empty row keeps all, since it may attend to all.
-    """
-    op, length_axis = editor.op, np.array([1])
-    attended = op("Cast", op("Cast", mask, to=ir.DataType.BOOL), to=ir.DataType.FLOAT)
-    packs = op("Less", op("ReduceMean", attended, keepdims=0), np.float32(1 - _LEAST_PADDING))
-    kept = op("Equal", attended, op("ReduceMax", attended, length_axis))
-    after_first = op("Slice", kept, np.array([1]), np.array([_END]), length_axis)
-    kept = op("Pad", op("Cast", after_first, to=ir.DataType.INT64), np.array([0, 1, 0, 0]), np.int64(1))
-    places = op("Unsqueeze", op("Transpose", op("NonZero", kept)), np.array([0]))
-    counts = op("CumSum", op("Reshape", kept, np.array([-1])), np.int64(0))
-    return packs, places, op("Reshape", op("Sub", counts, np.int64(1)), op("Shape", mask))
+        return self._layout.choose(lambda: [if_packed()], lambda: [otherwise()], name, ir.DataType.FLOAT)[0]
 
 
 def wrapped_attention(node: ir.Node) -> ir.Node | None:

@@ -100,7 +100,8 @@ def _write_fused(build: Build, path: Path, inputs: Sequence[Feeds]) -> dict[str,
     """Write the fused graph, still in fp32, where a mistake shows. Returns how often each fusion applied."""
     outputs = list(map(open_session(build.parent, threads=build.threads, config=NO_PREPACKING).run, inputs))
     fuse = partial(fuse_for_gpu, signature=build.job.signature, samples=inputs, threads=build.threads)
-    model, counts = checked_rewrite(_load_typed(build.parent), fuse, list(map(Sample, inputs, outputs)), build.threads)
+    samples = list(map(Sample, inputs, outputs))
+    model, counts = checked_rewrite("fusion", _load_typed(build.parent), fuse, samples, build.threads)
     if counts:
         onnx_files.save_for_now(model, path)
     return counts

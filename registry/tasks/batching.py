@@ -17,6 +17,8 @@ TOKEN_BUDGET = 512  # on a CPU, larger batches are no faster and leave the cache
 GPU_TOKEN_BUDGET = 16384
 _MOST_PADDING = 8
 _GPU_MOST_PADDING = 1024
+# Where a graph packs its tokens, only attention pays for padding, and it pays far more in longer rows.
+_SPARE_ATTENTION = 2**19  # tokens of padding, times the square of the rows' length
 _BATCHES_A_THREAD = 2  # with fewer, threads would stand idle at the end
 
 # Held by the one call that is using every thread. Others, meanwhile, take turns in the shared session.
@@ -87,8 +89,8 @@ def _most_padding(length: int, budget: int, packed: bool) -> int:
     """The tokens of padding in a batch that cost about as much as one more call."""
     if budget >= GPU_TOKEN_BUDGET:
         return _GPU_MOST_PADDING
-    if packed:  # only attention pays for them, and it pays more in longer rows
-        return max(2048 // (length + 24), _MOST_PADDING)
+    if packed:
+        return max(_SPARE_ATTENTION // max(length, 1) ** 2, _MOST_PADDING)
     return _MOST_PADDING
 
 

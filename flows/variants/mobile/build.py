@@ -62,7 +62,7 @@ def build_mobile(build: Build) -> Built:
         only_values = {rollout.time: tuple(rollout.times.tolist())} if tables else {}
     folded_bytes = whole_bytes - onnx_files.weight_bytes(model)
     samples = reference_samples(job)
-    model, fusions = fuse(model, trace, samples, threads)
+    model, fusions = fuse(model, job.signature, trace, samples, threads)
     log.info("  calibrating on %d samples", len(job.calibration))
     calibrated = calibrate(model, find_layer_groups(model), job.calibration, threads)
     if not calibrated.groups:

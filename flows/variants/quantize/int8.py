@@ -64,8 +64,8 @@ def _build(build: Build) -> Built:
         return Built(None, reason=NOTHING_TO_QUANTIZE)
     searching = options.recipe == SEARCH
     samples = reference_samples(job)
-    model, fusions = fuse(model, job.trace, samples[:FEWEST_SAMPLES], threads)
-    model, spared = checked_rewrite(model, keep_first_token, samples[:FEWEST_SAMPLES], threads)
+    model, fusions = fuse(model, job.signature, job.trace, samples[:FEWEST_SAMPLES], threads)
+    model, spared = checked_rewrite("a shorter last layer", model, keep_first_token, samples[:FEWEST_SAMPLES], threads)
     is_long = any(axis.opt >= LONG for axis in job.signature.axes.values())
     fusions |= spared
     if not is_long:  # long rows gain more from FlashAttention

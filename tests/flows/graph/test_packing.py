@@ -64,6 +64,15 @@ def test_dense_layers_see_only_the_tokens_of_a_padded_call(packed):
         assert run(feeds_for(np.ones((4, 4), np.int64)))[product].shape == (4, 4, 32)
 
 
+def test_short_rows_attend_at_their_own_length(packed):
+    built, _, _ = packed
+    model = onnx_files.load(built.model)
+    split, length = next(node for node in model.graph if len(node.outputs) > 2).outputs[:2]
+    mask = (np.arange(12) < np.array([[12], [11], [5], [4], [2]])).astype(np.int64)
+    with probing(model, [split.name, length.name], threads=1) as run:
+        assert [found.item() for found in run(feeds_for(mask)).values()] == [2, 5]
+
+
 @given(mask=MASKS)
 def test_under_any_mask_a_row_gets_the_answer_that_it_gets_alone(packed, mask):
     _, job, run = packed
