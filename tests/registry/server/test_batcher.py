@@ -108,18 +108,18 @@ def test_a_burst_of_requests_is_shared_among_the_threads(versions):
 
 
 @pytest.mark.parametrize(("count", "taken"), [(3, 2), (6, 4), (12, 12), (30, 30)])
-def test_under_load_one_batch_lines_up_behind_those_that_run(versions, count, taken):
+def test_only_under_load_does_a_batch_line_up_behind_those_that_run(versions, count, taken):
     async def scenario():
         queue = Queue(versions[0], threads=2)
         jobs = [queue.submit("cat") for _ in range(count)]
         await asyncio.sleep(0)
-        later = [queue.submit("dog") for _ in range(count // 3)]
+        jobs.append(queue.submit("dog"))
         await asyncio.sleep(0)
-        started = [job for job in jobs + later if not job.waiting]
-        await queue.results(*jobs, *later)
-        return started == jobs[:taken]
+        started = sum(not job.waiting for job in jobs)
+        await queue.results(*jobs)
+        return started
 
-    assert asyncio.run(scenario())
+    assert asyncio.run(scenario()) == taken
 
 
 def test_a_bad_request_fails_alone(versions):

@@ -1,5 +1,5 @@
-import onnx_ir as ir
 import numpy as np
+import onnx_ir as ir
 import pytest
 import torch
 from torch import nn
