@@ -18,7 +18,7 @@ from registry.inputs.examples import DataFile, Examples
 from registry.inputs.text.labelled import read_labelled, read_named_classes
 from registry.tasks import scores, texts, zero_shot
 from registry.tasks.http import HttpForm, as_list
-from registry.tasks.limits import DECISION_LIMITS, Figure, changed, decision_figures
+from registry.tasks.limits import DECISION_LIMITS, changed, correlation, decision_figures
 from registry.tasks.runner import Options, Runner
 from registry.tasks.task import Pyfunc, Task, Workload
 from registry.tasks.tokenizer import Item
@@ -30,7 +30,7 @@ _LIMITS = changed(  # metric_drop is in points
     reduced=Tolerance(agreement=0.985, metric_drop=0.5),
 )
 _MOST_CANDIDATES = 256  # in one request
-_ENTAILMENT_RANKS = Figure("rank correlation of entailment", "", "{:.4f}".format, higher_is_better=True)
+_ENTAILMENT_RANKS = correlation("rank correlation of entailment", show="{:.4f}".format)
 
 
 class TextLabels(texts.Truncation):

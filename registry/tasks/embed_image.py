@@ -14,7 +14,7 @@ from registry.inputs.images import ClassFolders, read_class_folders
 from registry.tasks import pictures
 from registry.tasks.http import HttpForm
 from registry.tasks.images import files_in
-from registry.tasks.limits import TENSOR_LIMITS, changed, decision_figures
+from registry.tasks.limits import TENSOR_LIMITS, changed, correlation
 from registry.tasks.runner import Options, Runner
 from registry.tasks.scores import rank_correlation
 from registry.tasks.task import Pyfunc, Task
@@ -101,7 +101,7 @@ TASK = Task(
     predict=predict,
     answer=answer,
     compare=compare,
-    figures={"agreement": decision_figures("rank correlation of cosines")["agreement"]},
+    figures={"agreement": correlation("rank correlation of cosines", "Agreement", "{:.4f}".format)},
     limits=lambda options: _LIMITS,
     http=HttpForm("a list of image files in base64", read=pictures.read_request, cost=pictures.cost, spreads=True),
     takes="pictures",

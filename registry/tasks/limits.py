@@ -18,16 +18,21 @@ class Figure:
     higher_is_better: bool = False
     of_every_row: bool = False  # a worst case, whose limit therefore holds for any few rows
     by_kind: bool = False  # a mean that the few rows of one kind of sample are enough for
+    is_correlation: bool = False  # as a cosine is: one minus it grows as the square of a small error
+
+
+def correlation(label: str, title: str = "", show: Callable[[float], str] = units.cosine, **more: bool) -> Figure:
+    return Figure(label, title, show, higher_is_better=True, is_correlation=True, **more)
 
 
 PARITY_FIGURES: Mapping[str, Figure] = {
     "max_abs": Figure("largest absolute error", of_every_row=True),
     "rel_l2_mean": Figure("mean relative L2", by_kind=True),
-    "cosine_mean": Figure("mean cosine", "Mean cosine", units.cosine, higher_is_better=True, by_kind=True),
+    "cosine_mean": correlation("mean cosine", "Mean cosine", by_kind=True),
     "rel_l2_worst": Figure("worst relative L2", "Worst rel. L2", of_every_row=True),
-    "cosine_worst": Figure("worst cosine", "", units.cosine, higher_is_better=True, of_every_row=True),
-    "centered_cosine_mean": Figure("mean centered cosine", "", units.cosine, higher_is_better=True),
-    "centered_cosine_worst": Figure("worst centered cosine", "", units.cosine, higher_is_better=True),
+    "cosine_worst": correlation("worst cosine", of_every_row=True),
+    "centered_cosine_mean": correlation("mean centered cosine"),
+    "centered_cosine_worst": correlation("worst centered cosine"),
 }
 
 TENSOR_LIMITS: Mapping[str, Tolerance] = {
@@ -45,10 +50,12 @@ DECISION_LIMITS: Mapping[str, Tolerance] = {
 }
 
 
-def decision_figures(agreement: str) -> dict[str, Figure]:
+def decision_figures(agreement: str, *, is_correlation: bool = False) -> dict[str, Figure]:
     """The figures of a task that decides. `agreement` says what that figure measures."""
     return {
-        "agreement": Figure(agreement, "Agreement", "{:.4f}".format, higher_is_better=True),
+        "agreement": Figure(
+            agreement, "Agreement", "{:.4f}".format, higher_is_better=True, is_correlation=is_correlation
+        ),
         "score_error_mean": Figure("mean error of a score", "Mean score error", by_kind=True),
         "score_error_worst": Figure("worst error of a score", of_every_row=True),
     }

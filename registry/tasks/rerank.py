@@ -144,7 +144,7 @@ TASK = Task(
     predict=predict,
     answer=answer,
     compare=scores.compare_ranks,
-    figures=decision_figures("rank correlation"),
+    figures=decision_figures("rank correlation", is_correlation=True),
     limits=scores.rank_limits,
     http=HttpForm(
         "a list of [query, document] pairs",

@@ -130,8 +130,9 @@ def _call_shares(
     for factor in (_AMPLIFIED, -_AMPLIFIED):
         louder = [_amplified(sample.outputs, got, factor) for sample, got in zip(samples, outputs, strict=True)]
         amplified += gate.answers_in(samples, louder)
-    counts = {name for name, figure in gate.task.figures.items() if figure.higher_is_better}
-    shares += _answer_shares(gate, expected, gate.answers_in(samples, outputs), gate.task.figures.keys() - counts)
+    figures = gate.task.figures
+    counts = {name for name, figure in figures.items() if figure.higher_is_better and not figure.is_correlation}
+    shares += _answer_shares(gate, expected, gate.answers_in(samples, outputs), figures.keys() - counts)
     for count in _answer_shares(gate, expected * 2, amplified, counts):
         shares.append(_Share(count.figure, count.used / _AMPLIFIED**2, count.expected / _AMPLIFIED**2))
     return shares
@@ -176,7 +177,7 @@ def _share(
 ) -> _Share:
     """A mean's margin is its standard error. The worst row's is how much worse the worst of many more would be."""
     figure = gate.figures[name]
-    power = 1 if "cosine" in name else 2  # one minus a cosine already grows as the square of a small error
+    power = 1 if figure.is_correlation else 2
 
     def error(value: float) -> float:
         return max(1 - value if figure.higher_is_better else value, 0)

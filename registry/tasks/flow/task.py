@@ -11,7 +11,7 @@ from registry.tasks.flow import browser, evidence, program
 from registry.tasks.flow.chunks import chunk_by_chunk
 from registry.tasks.http import Fields, HttpForm
 from registry.tasks.json_tensors import example_feeds, read_feeds
-from registry.tasks.limits import TENSOR_LIMITS, Figure, changed
+from registry.tasks.limits import TENSOR_LIMITS, Figure, changed, correlation
 from registry.tasks.task import Curve, OpenVariant, OwnEvidence, Task
 
 _LIMITS = changed(
@@ -22,7 +22,7 @@ _LIMITS = changed(
 )
 _FIGURES = {
     "rollout_rel_l2": Figure("relative L2 after a rollout", "Rollout rel. L2", of_every_row=True),
-    "rollout_cosine": Figure("cosine", "", units.cosine, higher_is_better=True),
+    "rollout_cosine": correlation("cosine"),
 }
 _STREAMING = {
     "unchunked_rel_l2": Figure(

@@ -1,4 +1,5 @@
 import time
+from dataclasses import replace
 from functools import partial
 from itertools import count
 
@@ -15,6 +16,7 @@ from flows.variants.quantize.fidelity import fidelity_of, search_limits
 from registry.bundle.evidence import Tolerance
 from registry.bundle.golden import Sample
 from registry.evidence.gates import parity_failures
+from registry.tasks import embed_image
 from tests.support.building import int8_of
 from tests.support.quantizing import LIMITS, Attention, exported, held_out_parity, normal, runner, seeded
 
@@ -132,3 +134,16 @@ def test_the_steady_error_of_short_inputs_is_not_taken_for_a_tail(modulated, len
     limits = search_limits(modulated[1], Tolerance(rel_l2_worst=0.02), samples)
     fidelity = fidelity_of(lambda feeds: {"y": feeds["x"]}, limits)
     assert fidelity.share < 1 and (fidelity.expected_share < 1) == has_margin
+
+
+def test_a_rank_correlation_uses_its_limit_in_proportion_to_the_squared_error(modulated):
+    job = replace(modulated[1], task=embed_image.TASK)
+    exact, noise = normal(64, 32, seed=0), normal(64, 32, seed=1)
+
+    def fidelity_at(error):
+        limits = search_limits(job, Tolerance(agreement=0.99), [Sample({"x": exact + error * noise}, {"y": exact})])
+        return fidelity_of(lambda feeds: {"y": feeds["x"]}, limits)
+
+    slight, double = fidelity_at(0.025), fidelity_at(0.05)
+    assert double.share == pytest.approx((1 - double.agreement.agreement) / 0.01)
+    assert double.share == pytest.approx(4 * slight.share, rel=0.15) and double.expected_share < 1
