@@ -37,14 +37,14 @@ def attached(tag: Document) -> Document:
     return tag | {"format": 2, "evidence": _evidence(tag["evidence"])} if tag["format"] == 1 else tag
 
 
-def tag_key(stored: str) -> str:
+def current_tag_key(stored: str) -> str:
     """The key that a version's tag has today. Those that hold documents are now hidden from the version's page."""
     return f"mlflow.{stored}" if stored.startswith(_ONCE_VISIBLE) else stored
 
 
 def version_tags(stored: Mapping[str, str]) -> dict[str, str]:
     """The tags under today's keys. Where both keys are stored, today's was written later."""
-    earlier = {tag_key(key): value for key, value in stored.items()}
+    earlier = {current_tag_key(key): value for key, value in stored.items()}
     return earlier | {key: value for key, value in stored.items() if key in earlier}
 
 

@@ -42,7 +42,7 @@ class ServerEvidence(Record):
         """The evidence about this version by its tag's stored key, oldest first."""
         found = {}
         for key, value in tags.items():
-            evidence = cls._parse(key, value) if upgrade.tag_key(key).startswith(cls.TAG_PREFIX) else None
+            evidence = cls._parse(key, value) if upgrade.current_tag_key(key).startswith(cls.TAG_PREFIX) else None
             if evidence is not None and evidence.manifest_sha256 == tags.get(MANIFEST_TAG):
                 found[key] = evidence
         return dict(sorted(found.items(), key=lambda entry: entry[1].measured_at))

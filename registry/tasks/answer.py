@@ -26,7 +26,7 @@ from registry.tasks.scores import score_errors, softmax
 from registry.tasks.task import Pyfunc, Task, Workload
 from registry.tasks.tokenizer import MOST_CHARACTERS
 from registry.tasks.windows import TokenRow, WholeTokens, windows_over
-from registry.tensors import Array, Feeds
+from registry.tensors import MASK, Array, Feeds
 
 Pair = tuple[str, str]
 
@@ -110,7 +110,7 @@ def answers_in(options: Options, feeds: Feeds, outputs: Feeds) -> list[Found]:
     """With no text at hand, an answer's place counts tokens. The context follows the token that ends the question."""
     [logits] = outputs.values()
     answers = []
-    for ids, mask, row in zip(feeds["input_ids"], feeds["attention_mask"], logits, strict=True):
+    for ids, mask, row in zip(feeds["input_ids"], feeds[MASK], logits, strict=True):
         ids = ids[mask > 0]
         is_added = np.isin(ids, options["added_ids"])
         is_past_question = np.cumsum(is_added) > is_added[0]

@@ -9,7 +9,7 @@ import numpy as np
 from registry.bundle.manifest import Text
 from registry.bundle.signature import Signature
 from registry.tasks.runner import Runner
-from registry.tensors import Array, Feeds, Run
+from registry.tensors import MASK, Array, Feeds, Run
 
 Indices = Array | list[int]
 
@@ -105,7 +105,7 @@ def pad(rows: Sequence[Sequence[int]], signature: Signature, text: Text, types: 
         place = index, unpadded(text, len(row), ids.shape[1])
         ids[place], mask[place] = row, 1
         type_ids[place] = types[index] if types else 0
-    known = {"input_ids": ids, "attention_mask": mask, "token_type_ids": type_ids}
+    known = {"input_ids": ids, MASK: mask, "token_type_ids": type_ids}
     return {spec.name: known[spec.name].astype(spec.dtype, copy=False) for spec in signature.inputs}
 
 

@@ -24,7 +24,7 @@ from registry.tasks.task import Pyfunc, Task, Workload
 from registry.tasks.tensors import mlflow_spec
 from registry.tasks.texts import EXAMPLE_TEXTS, cost_of_text, in_chunks, read_scored_pairs, read_texts, strings
 from registry.tasks.vectors import Vectors, compare_vectors, unit_length
-from registry.tensors import Array, Feeds
+from registry.tensors import MASK, Array, Feeds
 
 PROMPT_MARK = 2  # in `attention_mask`: attend to this token, but leave it out of the pooling
 # In points. fp32 needs no such limit: its parity leaves only ties to reorder.
@@ -132,8 +132,8 @@ def choose_prompt(text: Text, name: str | None = None, prompt: str | None = None
 
 def mark_prompt(feeds: Feeds, lengths: int | Array) -> Feeds:
     """Mark the first `lengths` tokens of each row (one number, or a column of them) as the prompt's."""
-    mask = feeds["attention_mask"]
-    return {**feeds, "attention_mask": np.where((mask > 0) & (mask.cumsum(axis=1) <= lengths), PROMPT_MARK, mask)}
+    mask = feeds[MASK]
+    return {**feeds, MASK: np.where((mask > 0) & (mask.cumsum(axis=1) <= lengths), PROMPT_MARK, mask)}
 
 
 def spearman(runner: Runner, pairs: Sequence[tuple[str, str, float]]) -> dict[str, float]:

@@ -24,7 +24,7 @@ from registry.tasks.limits import FP32_REL_L2, FULL, HALF, REDUCED, Figure
 from registry.tasks.logit_rules import GenerationConfig, rules_of
 from registry.tasks.runner import Runner
 from registry.tasks.task import Preprocessing, Pyfunc, Task, Workload
-from registry.tensors import Feeds
+from registry.tensors import MASK, Feeds
 
 MOST_BEAMS = 16
 MOST_ROWS = 32  # in one call of a graph; each beam is a row
@@ -172,12 +172,12 @@ def padded(runner: Runner, rows: Sequence[Sequence[int]]) -> Feeds:
     mask = np.zeros_like(ids)
     for index, row in enumerate(rows):
         ids[index, : len(row)], mask[index, : len(row)] = row, 1
-    return {"input_ids": ids, "attention_mask": mask}
+    return {"input_ids": ids, MASK: mask}
 
 
 def _decode(runner: Runner, config: GenerationConfig, rows: Sequence[Sequence[int]]) -> list[Decoded]:
     feeds = padded(runner, rows)
-    fixed = {**runner.graphs["encoder"].run(feeds), "attention_mask": feeds["attention_mask"]}
+    fixed = {**runner.graphs["encoder"].run(feeds), MASK: feeds[MASK]}
     decoder = Decoder(runner, fixed, len(rows))
     logits, rules = decoder.step([[config.start]] * len(rows)), rules_of(config)
     if config.num_beams == 1:

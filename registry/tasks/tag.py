@@ -44,7 +44,7 @@ from registry.tasks.texts import (
 )
 from registry.tasks.tokenizer import MOST_CHARACTERS
 from registry.tasks.windows import TokenRow, WholeTokens, windows_over
-from registry.tensors import Array, Feeds
+from registry.tensors import MASK, Array, Feeds
 
 log = logging.getLogger("ortship")
 
@@ -144,7 +144,7 @@ def compare(expected: Sequence[Tagged], got: Sequence[Tagged]) -> dict[str, floa
 def answers_in(options: Options, feeds: Feeds, outputs: Feeds) -> list[Tagged]:
     """With no text at hand, an entity's place counts words. Added tokens are no part of a text."""
     [logits] = outputs.values()
-    in_text = (feeds["attention_mask"] > 0) & ~np.isin(feeds["input_ids"], options.get("added_ids", []))
+    in_text = (feeds[MASK] > 0) & ~np.isin(feeds["input_ids"], options.get("added_ids", []))
     bits = np.unpackbits(np.frombuffer(base64.b64decode(options.get("later_pieces", "")), np.uint8))
     opens_a_word = in_text & ~np.isin(feeds["input_ids"], np.flatnonzero(bits))
     answers, labels = [], options["labels"]

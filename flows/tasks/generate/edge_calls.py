@@ -8,7 +8,7 @@ from registry.tasks.decoding import PAST, PRESENT
 from registry.tasks.generate import MOST_ROWS, padded
 from registry.tasks.logit_rules import GenerationConfig
 from registry.tasks.runner import Runner
-from registry.tensors import Feeds
+from registry.tensors import MASK, Feeds
 
 _REAL_STEPS = 8  # a longer cache repeats these, since the checkpoint would take minutes to fill it
 
@@ -36,8 +36,8 @@ def edge_calls(runner: Runner, config: GenerationConfig, texts: Sequence[str]) -
 
 
 def _decoder_call(runner: Runner, encoder_feeds: Feeds, start: int, past: int) -> Feeds:
-    mask = encoder_feeds["attention_mask"]
-    fixed = {**runner.graphs["encoder"].run(encoder_feeds), "attention_mask": mask}
+    mask = encoder_feeds[MASK]
+    fixed = {**runner.graphs["encoder"].run(encoder_feeds), MASK: mask}
     ids, cache = np.full((len(mask), 1), start, np.int64), {}
     for name, (heads, size) in runner.options["cache"].items():
         cache[name] = np.zeros((len(mask), heads, 0, size), np.float32)

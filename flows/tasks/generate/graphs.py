@@ -12,6 +12,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from flows.recipe import Recipe
 from registry.tasks.decoding import PAST, PRESENT
 from registry.tasks.generate import MOST_ROWS
+from registry.tensors import MASK
 
 _CROSS = "cross_"
 
@@ -83,11 +84,11 @@ def graphs_of(model: Any, lengths: tuple[int, int], most_new_tokens: int) -> dic
     encoder = Recipe(
         Encoder(model).eval(),
         (),
-        axes={"input_ids": tokens, "attention_mask": tokens},
+        axes={"input_ids": tokens, MASK: tokens},
         ranges=ranges,
         outputs=_names(_CROSS, layers),
     )
-    axes = {"ids": {0: "batch"}, "attention_mask": tokens}
+    axes = {"ids": {0: "batch"}, MASK: tokens}
     axes |= {name: {0: "batch", 2: "past"} for name in _names(PAST, layers)}
     axes |= {name: {0: "batch", 2: "length"} for name in _names(_CROSS, layers)}
     decoder = Recipe(

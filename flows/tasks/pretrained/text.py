@@ -21,7 +21,7 @@ from registry.tasks.batching import pad, unpadded
 from registry.tasks.runner import Options, Runner
 from registry.tasks.texts import WORKLOAD_TEXTS
 from registry.tasks.tokenizer import Item, Tokenizer
-from registry.tensors import Array
+from registry.tensors import MASK, Array
 
 _MOST_ATTENTION_BYTES = 2**30  # of one text's attention scores in one layer, unless --max-length asks for more
 _MODEL_ERRORS = (AssertionError, AttributeError, IndexError, RuntimeError, TypeError, ValueError)
@@ -77,7 +77,7 @@ def text_model(
         raise InputError(
             f"The tokenizer has {original.vocab_size} tokens and the model only {rows}, so they do not belong together."
         )
-    names = ["input_ids", "attention_mask"]
+    names = ["input_ids", MASK]
     takes_types = "token_type_ids" in inspect.signature(module.transformer.forward).parameters
     if takes_types and "token_type_ids" in original("a"):
         names.append("token_type_ids")
