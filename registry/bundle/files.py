@@ -41,9 +41,9 @@ def is_intact(root: Path, file: File) -> bool:
         return False
 
 
-def read_chunks(path: Path) -> Iterator[bytes]:
+def read_chunks(path: Path, size: int = _CHUNK_BYTES) -> Iterator[bytes]:
     with path.open("rb") as stream:
-        while chunk := stream.read(_CHUNK_BYTES):
+        while chunk := stream.read(size):
             yield chunk
 
 

@@ -31,6 +31,7 @@ T = TypeVar("T")
 log = logging.getLogger("ortship")
 
 _CHUNK_BYTES = 2**18
+_DISK_CHUNK_BYTES = 2**22  # each chunk starts a thread, for its deadline
 _PROGRESS_SECONDS = 5
 _WRITE_SECONDS = 300  # a proxying server answers only once it has passed a whole file on
 _STAGING_BYTES_PER_SECOND = 20e6  # a proxy may copy the whole file from its own storage before the first byte
@@ -233,7 +234,7 @@ def _from_disk(folder: Path, path: str) -> Iterator[bytes]:
     if not file.is_file():
         raise NotFoundError(path)
     try:
-        yield from read_chunks(file)
+        yield from read_chunks(file, _DISK_CHUNK_BYTES)
     except OSError as error:
         raise BundleError(f"Cannot read {file}: {error.strerror}. Check its permissions.") from None
 
