@@ -78,9 +78,10 @@ def test_a_kill_at_any_stage_leaves_no_half_version(store, tmp_path):
     assert_whole(1), assert_whole(2)
 
 
-def test_a_file_that_went_missing_stops_the_export(store, tmp_path):
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[::-1])])
+def test_a_file_that_went_missing_or_changed_stops_the_export(store, tmp_path, damage):
     write_bundle(tmp_path / "b")
-    (tmp_path / "b" / "int8" / "model.onnx").unlink()
+    damage(tmp_path / "b" / "int8" / "model.onnx")
     with pytest.raises(BundleError, match=r"int8/model\.onnx"):
         publish_folder(tmp_path / "b", "m")
     assert Store().versions("m") == []
