@@ -91,8 +91,9 @@ def _indices(editor: Editor, attended: ir.Value) -> list[ir.Value]:
     tokens = op("Pad", op("Unsqueeze", op("Sub", counts, np.int64(1)), np.array([2])), np.array([0, 0, 1, 0, 0, 0]))
     split, short_length = _best_split(editor, kept)
     found = [split, short_length, tokens, _places(editor, kept)]
-    for bounds in ((first, split, end), (split, end, short_length)):
-        found += [_cut(editor, tokens, *bounds, [1]), _places(editor, _cut(editor, kept, *bounds, [1]))]
+    for start, stop, length in ((first, split, end), (split, end, short_length)):
+        own_tokens, own_kept = (_cut(editor, whole, start, stop, length, [1]) for whole in (tokens, kept))
+        found += [own_tokens, _places(editor, own_kept)]
     return found
 
 

@@ -130,9 +130,11 @@ def _call_shares(
     for factor in (_AMPLIFIED, -_AMPLIFIED):
         louder = [_amplified(sample.outputs, got, factor) for sample, got in zip(samples, outputs, strict=True)]
         amplified += gate.answers_in(samples, louder)
-    figures = gate.task.figures
-    counts = {name for name, figure in figures.items() if figure.higher_is_better and not figure.is_correlation}
-    shares += _answer_shares(gate, expected, gate.answers_in(samples, outputs), figures.keys() - counts)
+    counts = set()
+    for name, figure in gate.task.figures.items():
+        if figure.higher_is_better and not figure.is_correlation:
+            counts.add(name)
+    shares += _answer_shares(gate, expected, gate.answers_in(samples, outputs), gate.task.figures.keys() - counts)
     for count in _answer_shares(gate, expected * 2, amplified, counts):
         shares.append(_Share(count.figure, count.used / _AMPLIFIED**2, count.expected / _AMPLIFIED**2))
     return shares

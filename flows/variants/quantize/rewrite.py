@@ -75,7 +75,7 @@ def write_plan(calibrated: Calibrated, plan: Plan, write: Writer = write_group, 
 
 def _with_quick_gelu(editor: Editor, x: ir.Value, group: LayerGroup) -> ir.Value:
     """GELU's tanh form, where the layers alone read its result. It errs by 0.0005 at most, far less than rounding."""
-    gelu = group.layers[0].node.inputs[0].producer()
+    gelu = operands(group.layers[0].node)[0].producer()
     if gelu is None or gelu.op_type != "Gelu" or len(gelu.outputs[0].uses()) > len(group.layers):
         return x
     return editor.op("FastGelu", editor.values[name_of(operands(gelu)[0])], domain=MICROSOFT)
