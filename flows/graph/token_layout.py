@@ -100,9 +100,8 @@ def _indices(editor: Editor, attended: ir.Value) -> list[ir.Value]:
 def _best_split(editor: Editor, kept: ir.Value) -> tuple[ir.Value, ir.Value]:
     """The row from which on a shorter length saves the most padding, and that length."""
     op, one = editor.op, np.int64(1)
-    lengths = op(
-        "Add", op("ArgMax", op("Cast", kept, to=ir.DataType.FLOAT), axis=1, keepdims=0, select_last_index=1), one
-    )
+    last_positions = op("ArgMax", op("Cast", kept, to=ir.DataType.FLOAT), axis=1, keepdims=0, select_last_index=1)
+    lengths = op("Add", last_positions, one)
     rows_from_here = op("Range", op("Size", lengths), np.int64(0), np.int64(-1))
     saved = op("Mul", rows_from_here, op("Sub", op("Shape", kept, start=1), lengths))
     split = op("Max", op("ArgMax", op("Cast", saved, to=ir.DataType.FLOAT)), one)
