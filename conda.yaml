@@ -25,6 +25,7 @@ dependencies:
       - onnxscript>=0.7
       - av>=16
       - openpyxl>=3.1
+      - pandas>=2.2
       - pillow>=11
       - rapidfuzz>=3.9
       - platformdirs>=4

@@ -166,7 +166,7 @@ class StoredFolder:
             if time.monotonic() - reported > _PROGRESS_SECONDS:
                 reported = time.monotonic()
                 share = f", {received.size / size:.0%}" if size else ""
-                log.info(f"Downloading {path}: {received.size / 1e6:.0f} MB{share}")
+                log.info(f"Reading {path} from the store: {received.size / 1e6:.0f} MB{share}")
         if not hashed and not self._is_listed(path, received):
             raise self._garbled(path)
 
