@@ -20,6 +20,7 @@ _MOST_COMPRESSION = 2.4
 _NO_SPEECH = 0.6
 _LEAST_LOG_PROBABILITY = -1.0
 _LOOP_TOKENS = 5  # after a loop, no run of so many tokens may come twice
+_REPEATED_TOKENS = 4  # a short window in which so many come twice is read again whole
 _SHORT_WINDOW_MARGIN = 300  # frames of silence, by which the model tells that the speech has ended
 _SHORTEST_WINDOW = 800
 _SOUND_FRAMES = 10  # a tenth of a second
@@ -125,7 +126,7 @@ def _hear(
         encoded = runner.graphs["encoder"].run({"features": np.ascontiguousarray(window[:, :, :short])})
         heard = _decode(runner, config, encoded, language, task, with_times)
         is_sure = heard.no_speech < _NO_SPEECH / 2 and heard.log_probability > _LEAST_LOG_PROBABILITY / 2
-        if is_sure and not _has_looped(runner, config, heard.decoded.tokens):
+        if is_sure and not _repeats(heard.decoded.tokens) and not _has_looped(runner, config, heard.decoded.tokens):
             return heard
     encoded = runner.graphs["encoder"].run({"features": window})
     heard = _decode(runner, config, encoded, language, task, with_times)
@@ -166,6 +167,13 @@ def _decode(
 def _has_looped(runner: Runner, config: Generation, tokens: Sequence[int]) -> bool:
     text = _text(runner, config, tokens).encode()
     return tokens[-1] != config.end or len(text) > _MOST_COMPRESSION * len(zlib.compress(text))
+
+
+def _repeats(tokens: Sequence[int]) -> bool:
+    """In a short window the model may say its sentence twice, which compresses too little to count as a loop."""
+    runs = [tuple(tokens[start : start + _REPEATED_TOKENS]) for start in range(len(tokens) - _REPEATED_TOKENS + 1)]
+    half = (len(tokens) - 1) // 2  # for a sentence that is shorter than a run
+    return len(set(runs)) < len(runs) or (half > 0 and tokens[:half] == tokens[half:-1])
 
 
 def _is_silence(heard: _Heard, sound: Array) -> bool:

@@ -90,8 +90,17 @@ def test_speech_after_a_long_silence_keeps_its_time():
     assert answer["chunks"] == [{"timestamp": [60, 64], "text": "two"}]
 
 
-@pytest.mark.parametrize(("first", "text", "expected"), [([ONE], "one", [1300]), ([AGAIN] * 40, "two", [1300, 3000])])
-def test_a_short_window_that_loops_gives_way_to_the_whole(first, text, expected):
+@pytest.mark.parametrize(
+    ("first", "text", "expected"),
+    [
+        ([ONE], "one", [1300]),
+        ([ONE, TWO, THREE, ONE, TWO], "one two three one two", [1300]),
+        ([AGAIN] * 40, "two", [1300, 3000]),
+        ([ONE, THREE] * 2, "two", [1300, 3000]),
+        ([ONE, TWO, THREE, AGAIN, THREE, ONE, TWO, THREE, AGAIN], "two", [1300, 3000]),
+    ],
+)
+def test_a_short_window_that_repeats_itself_gives_way_to_the_whole(first, text, expected):
     widths = []
     assert TASK.predict(scripted(first, [TWO], widths=widths), (talk(10), 16_000)) == {"text": text}
     assert widths == expected
