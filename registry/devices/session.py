@@ -222,10 +222,10 @@ def session_options(target: Target, threads: int, config: Mapping[str, str], are
     options.log_severity_level = _LOG_FATAL if target.provider == CPU else _LOG_ERRORS
     if target.provider != CPU:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    else:  # A plan for each shape is never freed, and its one large block keeps less in the cache than the arena does.
-        options.enable_mem_pattern = False
-    if any(provider_entry(name).sequential for name, _ in target.providers):
-        options.enable_mem_pattern = False
+    is_sequential = any(provider_entry(name).sequential for name, _ in target.providers)
+    # On a CPU, the plan for each shape is never freed, and its one block keeps less in the cache than the arena does.
+    options.enable_mem_pattern = target.provider != CPU and not is_sequential
+    if is_sequential:
         options.execution_mode = ort.ExecutionMode.ORT_SEQUENTIAL
     for key, value in config.items():
         if key != _CPU_FUSIONS or target.provider == CPU:

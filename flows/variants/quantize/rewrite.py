@@ -32,7 +32,7 @@ def write_group(editor: Editor, calibrated: Calibrated, plan: Plan, group: Layer
         x = x if made_by(x, "DequantizeLinear") else round_trip(editor, x, *ranges[group.input].unsigned())
         return [_conv(editor, x, *pair, ranges) for pair in zip(group.layers, integers, strict=True)]
     if plan.smoothquant:
-        x = _with_quick_gelu(editor, x, group)
+        x = _with_tanh_gelu(editor, x, group)
     smoothing = calibrated.smoothing(group, mode, plan.smoothquant)
     if smoothing.strength:
         x = editor.op("Mul", x, 1 / smoothing.divisors)
@@ -73,7 +73,7 @@ def write_plan(calibrated: Calibrated, plan: Plan, write: Writer = write_group, 
     return editor.finish()
 
 
-def _with_quick_gelu(editor: Editor, x: ir.Value, group: LayerGroup) -> ir.Value:
+def _with_tanh_gelu(editor: Editor, x: ir.Value, group: LayerGroup) -> ir.Value:
     """GELU's tanh form, where the layers alone read its result. It errs by 0.0005 at most, far less than rounding."""
     gelu = operands(group.layers[0].node)[0].producer()
     if gelu is None or gelu.op_type != "Gelu" or len(gelu.outputs[0].uses()) > len(group.layers):
